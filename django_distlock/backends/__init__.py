@@ -1,0 +1,1 @@
+"""One thin translation of ``base.BaseBackend`` for each store."""

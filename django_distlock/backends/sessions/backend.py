@@ -1,0 +1,205 @@
+"""The backend interface, on top of sessions."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
+
+from django_distlock.backends.claims import Claim
+from django_distlock.backends.lines import Lines
+from django_distlock.backends.sessions.board import Board
+from django_distlock.backends.sessions.pool import SessionPool
+from django_distlock.backends.sessions.session import Place, Session
+from django_distlock.backends.sessions.side import SideSession
+from django_distlock.backends.sql import SQLBackend
+from django_distlock.conf import BackendConfig
+from django_distlock.db.links.base import LinkError
+from django_distlock.keys import number
+from django_distlock.records import LockRecord
+from django_distlock.waiting import Pause, backoff
+
+
+class SessionBackend(SQLBackend):
+    OPTIONS = {"max_connections": 16}
+    VENDOR: str
+
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        if self.wrapper.vendor != self.VENDOR:
+            raise config.error(
+                f"{type(self).__name__} cannot use the {self.location}."
+                " Leave BACKEND out, and the right one is chosen."
+            )
+        size = str((self.OPTIONS | config.options)["max_connections"]).strip()
+        if not size.isdecimal() or int(size) < 2:
+            raise config.error("OPTIONS['max_connections'] must be 2 or more.")
+        self.pool = SessionPool(self.open_session, int(size))
+        # One crowded name must not take the seats of all the others.
+        self.lines = Lines(front=int(size) // 2)
+        self.board = Board(self)
+
+    @abstractmethod
+    def open_session(self, patience: float) -> SideSession: ...
+
+    @abstractmethod
+    def owners(self, keys: Sequence[int]) -> set[tuple[int, int]]:
+        """Return ``(key, connection)`` for each holder of one of the keys."""
+
+    @abstractmethod
+    def live_sessions(self) -> set[int]: ...
+
+    @abstractmethod
+    def kill(self, session: int) -> None: ...
+
+    @abstractmethod
+    def draw_token(self, claim: Claim) -> int: ...
+
+    def may_sit(self, session: SideSession, patience: float) -> bool:
+        """Return whether the server can spare a connection for a wait."""
+        return True
+
+    def key(self, name: str) -> int:
+        return number(self.prefix, name)
+
+    def take(self, claims: Sequence[Claim]) -> None:
+        # Not past waiters of this process that the server has yet to hear of.
+        free = next((n for n, c in enumerate(claims) if c.name in self.lines), None)
+        if offered := claims[:free]:
+            self._take(offered)
+
+    def _take(self, claims: Sequence[Claim]) -> None:
+        patience = self.patience_for(claims[0])
+        wanted = [(claim, self.key(claim.name)) for claim in claims]
+        while True:
+            session, used = None, False
+            try:
+                session = self.pool.borrow(patience)
+                used = session.used
+                session.take(wanted, patience)
+                session.settle(patience)
+                done, session = session, None
+                done.mutex.release()
+                return
+            except BaseException as error:
+                if session:
+                    session.end()
+                self.pool.recover()
+                # A session that has answered before may have outlived its server.
+                if used and isinstance(error, LinkError) and not claims[0].granted:
+                    continue
+                if isinstance(error, OSError):
+                    raise self.failure(error) from error
+                raise
+
+    def wait(self, claim: Claim) -> Iterator[Pause]:
+        gaps = backoff(0.005, 0.5)
+        with self.lines.join(claim.name, claim):
+            while claim.waiting:
+                front = self.lines.front(claim.name)
+                # Seats go in order, so that the server's queue matches ours.
+                if next((c for c in front if c.state is None), None) is not claim:
+                    yield claim.pause()
+                    continue
+                try:
+                    yield from self._wait_seated(claim)
+                except OSError as error:
+                    raise self.failure(error) from error
+                if claim.waiting:
+                    yield claim.pause(next(gaps))
+                    if front[0] is claim:
+                        self._take([claim])
+
+    def _wait_seated(self, claim: Claim) -> Iterator[Pause]:
+        patience = self.patience_for(claim)
+        session = None
+        try:
+            if session := self.pool.seat(claim, patience):
+                if self.may_sit(session, patience):
+                    key = self.key(claim.name)
+                    claim.state = Place(session, key)
+                    self.lines.ring(claim.name)
+                    yield from session.wait(claim, key, patience)
+                session.settle(patience)
+        except BaseException:
+            if session:
+                session.end()
+            self.pool.recover()
+            raise
+        finally:
+            if not claim.granted:
+                claim.state = None
+            self.pool.unseat(claim)
+
+    def renew(self, claims: Sequence[Claim]) -> None:
+        # A seated session is still its waiter's, and has only just been heard from.
+        free = [
+            claim
+            for claim in claims
+            if claim.granted and not claim.state.session.seated
+        ]
+        self._on_sessions(free, self._keep_alive)
+
+    def _keep_alive(self, session: Session, claims: list[Claim]) -> None:
+        sent = monotonic()
+        if session.claims:
+            session.ask("1", self.patience)
+        for claim in claims:
+            claim.confirm(sent, self.lease)
+
+    def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
+        self._on_sessions(claims, self._unlock)
+        # An ended session keeps the claims that it took with it.
+        return [c for c in claims if c.granted and c in c.state.session.claims]
+
+    def _unlock(self, session: Session, claims: list[Claim]) -> None:
+        session.release(claims, self.patience)
+
+    def _on_sessions(
+        self, claims: Sequence[Claim], action: Callable[[Session, list[Claim]], None]
+    ) -> None:
+        """Act on each session's granted claims. One that fails loses them all."""
+        groups: dict[Session, list[Claim]] = {}
+        for claim in claims:
+            if claim.granted and claim in claim.state.session.claims:
+                groups.setdefault(claim.state.session, []).append(claim)
+        for session, group in groups.items():
+            with session.mutex:
+                try:
+                    if not session.ended:
+                        action(session, group)
+                except BaseException as error:
+                    session.end()
+                    if not isinstance(error, OSError):
+                        raise
+
+    def token(self, claim: Claim) -> int | None:
+        token = self.draw_token(claim)
+        self.renew([claim])
+        return None if claim.lost else token
+
+    def publish(self, claims: Sequence[Claim]) -> None:
+        self.board.publish(claims)
+
+    def records(self, name: str | None = None) -> list[LockRecord]:
+        return self.board.records(name)
+
+    def force(self, record: LockRecord) -> bool:
+        present = {(other.id, other.session) for other in self.records(record.name)}
+        if record.session is None or (record.id, record.session) not in present:
+            return False
+        self.kill(record.session)
+        return True
+
+    def rest(self) -> None:
+        self.links.close_idle()
+        self.pool.close_idle(keep=1)
+
+    def close(self) -> None:
+        super().close()
+        self.pool.close_idle()
+
+    def after_fork_in_child(self) -> None:
+        super().after_fork_in_child()
+        for session in self.pool.sessions:
+            session.link.disown()

@@ -1,0 +1,88 @@
+"""The ``DISTLOCK`` setting, read and validated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+
+from django_distlock.durations import to_period, to_timeout
+from django_distlock.exceptions import UnknownBackend
+
+DEFAULTS: dict[str, Any] = {
+    "BACKEND": "django_distlock.backends.database.DatabaseBackend",
+    "LOCATION": None,
+    "TIMEOUT": 20,
+    "LEASE": 15,
+    "KEY_PREFIX": "",
+    "OPTIONS": {},
+}
+MIN_LEASE, MAX_LEASE = 0.1, 86_400
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    """One entry of ``DISTLOCK``, with its defaults filled in."""
+
+    alias: str
+    backend: str
+    timeout: float
+    lease: float
+    key_prefix: str
+    location: Any = field(repr=False)
+    options: dict[str, Any] = field(repr=False)
+
+    def error(self, problem: str) -> ImproperlyConfigured:
+        return _error(self.alias, problem)
+
+
+def configured_backends() -> dict[str, Any]:
+    """Return the entries by alias. There is always a ``"default"``."""
+    entries = getattr(settings, "DISTLOCK", {})
+    if not isinstance(entries, Mapping):
+        raise ImproperlyConfigured("DISTLOCK must be a dict of aliases, like CACHES.")
+    return {"default": {}, **entries}
+
+
+def read_config(alias: str) -> BackendConfig:
+    entries = configured_backends()
+    if alias not in entries:
+        raise UnknownBackend(
+            f"There is no lock backend {alias!r}. DISTLOCK has {list(entries)}."
+        )
+    entry = entries[alias]
+    if not isinstance(entry, Mapping):
+        raise _error(alias, 'it must be a dict: {"default": {"BACKEND": ...}}.')
+    values = DEFAULTS | {str(key).strip().upper(): entry[key] for key in entry}
+    if unknown := sorted(values.keys() - DEFAULTS.keys()):
+        raise _error(alias, f"unknown {unknown}. The keys are {list(DEFAULTS)}.")
+    try:
+        return _parse(alias, values)
+    except (TypeError, ValueError) as error:
+        raise _error(alias, str(error)) from None
+
+
+def _parse(alias: str, values: dict[str, Any]) -> BackendConfig:
+    for key, kind in ("BACKEND", str), ("KEY_PREFIX", str), ("OPTIONS", dict):
+        if not isinstance(values[key], kind):
+            raise TypeError(f"{key} must be a {kind.__name__}.")
+    lease = to_period(values["LEASE"], "LEASE")
+    if not MIN_LEASE <= lease <= MAX_LEASE:
+        raise ValueError(f"LEASE must be {MIN_LEASE} to {MAX_LEASE} seconds.")
+    location = values["LOCATION"]
+    return BackendConfig(
+        alias=alias,
+        backend=values["BACKEND"].strip(),
+        timeout=to_timeout(values["TIMEOUT"], "TIMEOUT"),
+        lease=lease,
+        key_prefix=values["KEY_PREFIX"].strip(),
+        location=location.strip() if isinstance(location, str) else location,
+        options=dict(values["OPTIONS"]),
+    )
+
+
+def _error(alias: str, problem: str) -> ImproperlyConfigured:
+    return ImproperlyConfigured(f"DISTLOCK[{alias!r}]: {problem}")

@@ -1,0 +1,1 @@
+"""What is the same on every store: names, re-entry, waiting, renewal, loss."""

@@ -1,0 +1,131 @@
+"""The arguments of ``lock()`` and ``atomic_lock()``, validated before any I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import FrameType, MappingProxyType
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+
+from django_distlock.core.names import MAX_NAME_LENGTH, clean_names
+from django_distlock.durations import Duration, to_period, to_timeout
+
+if TYPE_CHECKING:
+    from django_distlock.core.held import Held
+
+MAX_LIMIT = 1000
+MAX_LABEL_LENGTH = 1000
+
+_Self = TypeVar("_Self", bound="Options")
+_OWN_CODE = (f"{Path(__file__).parents[1]}/", contextlib.__file__)
+
+
+class Unset(enum.Enum):
+    TIMEOUT = "the backend's TIMEOUT"
+
+
+Timeout = Duration | Unset | None
+
+
+class Keywords(TypedDict, total=False):
+    backend: str
+    timeout: Timeout
+    shared: bool
+    limit: int
+    until_commit: bool
+    max_hold: Duration | None
+    on_lost: Callable[[Held], object] | None
+    label: str
+
+
+class Options:
+    #: The template that each name was filled from, if it was.
+    templates: Mapping[str, str] = MappingProxyType({})
+    #: What listings show as the place that asked, instead of the caller's line.
+    site = ""
+
+    def __init__(
+        self,
+        *names: str,
+        backend: str = "default",
+        timeout: Timeout = Unset.TIMEOUT,
+        shared: bool = False,
+        limit: int = 1,
+        until_commit: bool = True,
+        max_hold: Duration | None = None,
+        on_lost: Callable[[Held], object] | None = None,
+        label: str = "",
+    ) -> None:
+        # Each test lets the usual value through without a call.
+        if len(names) != 1 or not (
+            type(names[0]) is str and 0 < len(names[0]) <= MAX_NAME_LENGTH
+        ):
+            names = clean_names(names)
+        if type(shared) is not bool or type(until_commit) is not bool:
+            raise TypeError("shared and until_commit must be True or False.")
+        if type(limit) is not int or limit != 1:
+            limit = _clean_limit(limit, shared)
+        if not isinstance(backend, str):
+            raise TypeError(f"backend must be a DISTLOCK alias, not {backend!r}.")
+        if on_lost is not None and not callable(on_lost):
+            raise TypeError(f"on_lost must be callable, not {on_lost!r}.")
+        self.names = names
+        self.backend = backend
+        self.timeout = None if isinstance(timeout, Unset) else to_timeout(timeout)
+        self.shared = shared
+        self.limit = limit
+        self.until_commit = until_commit
+        self.max_hold = (
+            math.inf if max_hold is None else to_period(max_hold, "max_hold")
+        )
+        self.on_lost = on_lost
+        self.label = label if label == "" else _clean_label(label)
+        #: The open blocks: threads and tasks may share one object.
+        self._entered: list[Held] = []
+
+    def filled(self: _Self, templates: Mapping[str, str], site: str) -> _Self:
+        """Return the same options for the names of one decorated call."""
+        options = copy.copy(self)
+        options.names = clean_names(list(templates))
+        options.templates = templates
+        options.site = site
+        options._entered = []
+        return options
+
+
+def _clean_limit(limit: object, shared: bool) -> int:
+    if isinstance(limit, str) and limit.strip().isdecimal():
+        limit = int(limit)
+    if isinstance(limit, bool) or not isinstance(limit, int):
+        raise TypeError(f"limit must be a whole number, not {limit!r}.")
+    if not 1 <= limit <= MAX_LIMIT:
+        raise ValueError(f"limit must be 1 to {MAX_LIMIT}, not {limit}.")
+    if shared and limit != 1:
+        raise ValueError("A lock is shared or has a limit, but not both.")
+    return int(limit)
+
+
+def _clean_label(label: object) -> str:
+    text = "" if label is None else str(label)
+    if len(text) > MAX_LABEL_LENGTH:
+        raise ValueError(f"label can have at most {MAX_LABEL_LENGTH} characters.")
+    return text
+
+
+def calling_site(depth: int) -> str:
+    """Return the nearest line outside this library, ``depth`` frames up or more."""
+    frame: FrameType = sys._getframe(depth)
+    while frame.f_code.co_filename.startswith(_OWN_CODE) and frame.f_back:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def defining_site(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else calling_site(1)

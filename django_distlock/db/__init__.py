@@ -1,0 +1,1 @@
+"""Django's databases as locking needs them: transactions, fences, side links."""

@@ -1,0 +1,1 @@
+"""Side connections: to a Django database, but outside the caller's transaction."""

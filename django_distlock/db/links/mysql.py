@@ -1,0 +1,73 @@
+"""Side connections to MySQL and MariaDB, through mysqlclient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_distlock.db.links.base import LinkError, Rows, SocketLink
+
+#: A backstop, in seconds, for reads and writes that the driver cannot hand over.
+STALL = 5
+
+
+class MySQLLink(SocketLink):
+    NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+    UPSERT = "ON DUPLICATE KEY UPDATE {0} = {1}"
+    NO_TABLE = 1146
+
+    def __init__(self, wrapper: BaseDatabaseWrapper, patience: float) -> None:
+        self.driver: Any = wrapper.Database  # type: ignore[attr-defined]
+        params = wrapper.get_connection_params() | {
+            "connect_timeout": max(1, math.floor(patience)),
+            "read_timeout": STALL,
+            "write_timeout": STALL,
+            "autocommit": True,
+            "multi_statements": True,
+        }
+        try:
+            self.connection = wrapper.get_new_connection(params)
+        except self.driver.Error as error:
+            raise LinkError(error) from error
+        self.fd = self.connection.fileno()
+        self.server_id: int = self.connection.thread_id()
+        self.mariadb = "mariadb" in self.connection.get_server_info().lower()
+
+    def transact(self, statements: Sequence[str], patience: float) -> Rows:
+        begin = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN"
+        self.send(";".join([begin, *statements, "COMMIT"]), patience)
+        return self._results(patience)[-2]
+
+    def send(self, sql: str, patience: float) -> None:
+        try:
+            self.connection.send_query(sql)
+        except self.driver.Error as error:
+            raise LinkError(error) from error
+
+    def receive(self, patience: float) -> Rows:
+        return self._results(patience)[-1]
+
+    def _results(self, patience: float) -> list[Rows]:
+        self.ready(monotonic() + patience)
+        connection, results = self.connection, []
+        try:
+            connection.read_query_result()
+            while True:
+                rows = connection.store_result()
+                results.append(
+                    rows.fetch_row(0) if rows else [[connection.affected_rows()]]
+                )
+                if connection.next_result() != 0:
+                    return results
+        except self.driver.Error as error:
+            raise LinkError(error, error.args[0]) from error
+
+    def close(self) -> None:
+        self.fd = -1
+        with suppress(self.driver.Error):
+            self.connection.close()

@@ -1,0 +1,115 @@
+"""Follows each Django connection's transactions, so that locks can end with them."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_distlock.db import private
+from django_distlock.db.fences import fence_for
+
+#: Empty unless some thread is in a transaction: far quicker to ask than Django.
+maybe_open: set[int] = set()
+_all: weakref.WeakSet[Transaction] = weakref.WeakSet()
+
+
+class Transaction:
+    """Whichever transaction is current on one connection."""
+
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self.connection = connection
+        self.fence = fence_for(connection)
+        #: The blocks whose fence this transaction is known to hold.
+        self.fenced: set[object] = set()
+        #: Called once, with whether a commit is next. They must not raise.
+        self.before_end: list[Callable[[bool], None]] = []
+        #: Called once, last first, and before any ``on_commit`` callback.
+        self.after_end: list[Callable[[], None]] = []
+        #: For a backend to keep things in until the end.
+        self.riders: dict[object, Any] = {}
+        private.around_transaction_end(connection, self._ending, self._ended)
+        private.after_call(connection, "set_autocommit", self.autocommit_changed)
+        # PostgreSQL frees the locks that were taken after the savepoint.
+        private.after_call(connection, "savepoint_rollback", self.fenced.clear)
+        weakref.finalize(self, maybe_open.discard, id(self))
+        _all.add(self)
+
+    def is_open(self) -> bool:
+        """Whether the application, not just a test case, is in a transaction."""
+        connection = self.connection
+        return (
+            not connection.autocommit
+            and connection.connection is not None
+            and not connection.closed_in_transaction
+            and not private.only_in_test_case(connection)
+        )
+
+    def can_commit(self) -> bool:
+        return (
+            self.is_open()
+            and not self.connection.needs_rollback
+            and not private.in_test_case(self.connection)
+        )
+
+    def at_end(self, callback: Callable[[], None]) -> None:
+        self.after_end.append(callback)
+        if private.in_test_case(self.connection):
+            private.after_atomic_block(self.connection, self._block_ended)
+
+    def _block_ended(self) -> None:
+        if private.only_in_test_case(self.connection):
+            self._ended()
+
+    def autocommit_changed(self) -> None:
+        if self.connection.autocommit or self.connection.connection is None:
+            maybe_open.discard(id(self))
+            self._ended()
+        else:
+            maybe_open.add(id(self))
+
+    def _ending(self, committing: bool) -> None:
+        while self.before_end:
+            self.before_end.pop()(committing)
+
+    def _ended(self) -> None:
+        if self.fenced or self.after_end or self.fence.taken:
+            callbacks = self.after_end
+            with ExitStack() as stack:  # Runs all, even if one is interrupted.
+                for callback in callbacks:
+                    stack.callback(callback)
+                stack.callback(self._forget)
+                self.fence.release()
+
+    def _forget(self) -> None:
+        self.before_end, self.after_end, self.riders = [], [], {}
+        self.fenced.clear()
+        self.fence.taken.clear()
+
+
+def transaction_of(connection: BaseDatabaseWrapper) -> Transaction:
+    if "distlock_transaction" not in vars(connection):
+        vars(connection)["distlock_transaction"] = Transaction(connection)
+    transaction: Transaction = vars(connection)["distlock_transaction"]
+    return transaction
+
+
+def open_transactions() -> list[Transaction]:
+    """Return the transactions that the calling code is inside."""
+    if not maybe_open:
+        return []
+    own = map(transaction_of, connections.all(initialized_only=True))
+    return [transaction for transaction in own if transaction.is_open()]
+
+
+def _after_fork() -> None:
+    for transaction in _all:
+        transaction._forget()  # Its locks are the parent's to release.
+
+
+os.register_at_fork(after_in_child=_after_fork)

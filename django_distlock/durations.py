@@ -1,0 +1,48 @@
+"""Lengths of time, as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+from datetime import timedelta
+from decimal import Decimal
+
+from django.utils.dateparse import parse_duration
+
+Duration = float | timedelta | str
+
+
+def to_seconds(value: object, what: str) -> float:
+    """Read a number, a ``timedelta``, or text such as ``"2.5"`` or ``"1h30m"``."""
+    if isinstance(value, str):
+        value = _parse(value, what)
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise TypeError(f"{what} must be seconds or a timedelta, not {value!r}.")
+    if math.isnan(value) or value < 0:
+        raise ValueError(f"{what} must be zero or more seconds, not {value!r}.")
+    return float(value)
+
+
+def to_period(value: object, what: str) -> float:
+    """Like ``to_seconds``, for a length that can be neither zero nor endless."""
+    seconds = to_seconds(value, what)
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{what} must be finite and more than zero, not {value!r}.")
+    return seconds
+
+
+def to_timeout(value: object, what: str = "timeout") -> float:
+    """Like ``to_seconds``, where ``None`` is a wait without end."""
+    return math.inf if value is None else to_seconds(value, what)
+
+
+def _parse(text: str, what: str) -> timedelta:
+    compact = "".join(text.upper().split())
+    # "1D2H" is ISO 8601 but for its "P" and "T".
+    iso = re.sub(r"^([\d.]+D)?", r"P\1T", compact).removesuffix("T")
+    for spelling in (compact, iso):
+        if compact and (duration := parse_duration(spelling)) is not None:
+            return duration
+    raise ValueError(f"{what} must be like 30, 90s, 15m, 1h30m or 2d, not {text!r}.")

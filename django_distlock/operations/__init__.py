@@ -1,0 +1,1 @@
+"""Who holds what: the one source of data for the commands and the dashboard."""

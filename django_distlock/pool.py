@@ -1,0 +1,110 @@
+"""A bounded pool of connections that ``KeyboardInterrupt`` cannot drain."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Generic, Protocol, TypeVar
+
+
+class Connection(Protocol):
+    def close(self) -> None: ...
+    def disown(self) -> None: ...
+
+
+C = TypeVar("C", bound=Connection)
+R = TypeVar("R")
+
+
+def release_own(mutexes: Iterable[Any]) -> None:
+    """Release whichever of these ``RLock``s this thread holds.
+
+    An interrupt can land between taking a mutex and the ``try`` that follows.
+    """
+    for mutex in mutexes:
+        with suppress(RuntimeError):
+            mutex.release()
+
+
+class _Slot(Generic[C]):
+    def __init__(self) -> None:
+        self.mutex = threading.RLock()
+        self.connection: C | None = None
+
+    def close(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection:
+            connection.close()
+
+
+class Pool(Generic[C]):
+    """Connections are opened on demand, by ``connect(patience)``."""
+
+    def __init__(self, connect: Callable[[float], C], size: int) -> None:
+        self._connect = connect
+        self._slots = [_Slot[C]() for _ in range(size)]
+        self._turns = itertools.cycle(self._slots)
+
+    def use(
+        self, action: Callable[[C, Any, float], R], what: Any, patience: float
+    ) -> R:
+        """Return ``action(connection, what, patience)``. It may be run twice."""
+        try:
+            for slot in self._slots:
+                if slot.mutex.acquire(False):
+                    break
+            else:
+                slot, started = next(self._turns), monotonic()
+                if not slot.mutex.acquire(timeout=patience):
+                    raise TimeoutError("no connection came free in time")
+                patience = max(patience - (monotonic() - started), patience / 4)
+            result = self._use(slot, action, what, patience)
+            slot.mutex.release()
+        except BaseException:
+            release_own(slot.mutex for slot in self._slots)
+            raise
+        return result
+
+    def _use(
+        self,
+        slot: _Slot[C],
+        action: Callable[[C, Any, float], R],
+        what: Any,
+        patience: float,
+    ) -> R:
+        while True:
+            # An old connection may have outlived its server, and gets a second try.
+            old = slot.connection
+            try:
+                slot.connection = old or self._connect(patience)
+                return action(slot.connection, what, patience)
+            except BaseException as error:
+                slot.close()
+                stale = isinstance(error, OSError) and not isinstance(
+                    error, TimeoutError
+                )
+                if not (old and stale):
+                    raise
+
+    def close_idle(self, keep: int = 0) -> None:
+        for slot in self._slots[keep:]:
+            if slot.mutex.acquire(False):
+                slot.close()
+                slot.mutex.release()
+
+    def suspend(self) -> None:
+        """Close every connection, and open none until ``resume()``."""
+        for slot in self._slots:
+            slot.mutex.acquire()
+            slot.close()
+
+    def resume(self) -> None:
+        release_own(slot.mutex for slot in self._slots)
+
+    def disown(self) -> None:
+        for slot in self._slots:
+            if slot.connection:
+                slot.connection.disown()

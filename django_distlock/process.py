@@ -1,0 +1,33 @@
+"""Who this process is, and what it must drop when it is a fork of another."""
+
+import itertools
+import os
+import secrets
+import socket
+
+
+class _Identity:
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        #: Unique across hosts and restarts, which a pid is not.
+        self.token = secrets.token_hex(8)
+        self.serials = itertools.count(1)
+        self.host = socket.gethostname()
+        self.pid = os.getpid()
+
+
+this_process = _Identity()
+os.register_at_fork(after_in_child=this_process.renew)
+
+
+def disown_socket(fd: int) -> None:
+    """Cut an inherited socket loose without a word to the server.
+
+    Closing it through its client would say goodbye in the parent's name, and
+    keeping it would keep the parent's locks alive after the parent has died.
+    """
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, fd, inheritable=False)
+    os.close(nowhere)

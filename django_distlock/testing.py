@@ -1,0 +1,75 @@
+"""Helpers for testing how your own code copes when a lock is not to be had."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
+from typing import Any
+from unittest import mock
+
+from django_distlock.backends.claims import Claim
+from django_distlock.core.locks import lock
+from django_distlock.core.registry import get_store
+from django_distlock.signals import lock_acquired
+from django_distlock.waiting import Pause
+
+LOSS = "a test took it away"
+
+
+@contextmanager
+def busy(name: str, *, backend: str = "default") -> Iterator[None]:
+    """Hold a name elsewhere, so that asking for it times out, and at once."""
+    store = get_store(backend)
+    take, wait = store.backend.take, store.backend.wait
+
+    def take_others(claims: Sequence[Claim]) -> None:
+        # A semaphore would find room beside the one holder.
+        if others := list(takewhile(lambda claim: claim.name != name, claims)):
+            take(others)
+
+    def give_up(claim: Claim) -> Iterator[Pause]:
+        if claim.name == name:
+            claim.deadline = 0
+        else:
+            yield from wait(claim)
+
+    with (
+        lock(name, backend=backend, label="django_distlock.testing.busy").acquire(),
+        mock.patch.multiple(store.backend, take=take_others, wait=give_up),
+    ):
+        yield
+
+
+def lose(name: str, *, backend: str = "default") -> AbstractContextManager[None]:
+    """Take a name away from its holders in this process.
+
+    As a ``with`` block, also take it from whoever gets it inside the block.
+    """
+    store = get_store(backend)
+
+    def take_away(**kwargs: Any) -> None:
+        for claim in store.claims.copy().values():
+            if claim.name == name and claim.granted:
+                claim.lose(LOSS)
+                store.release([claim])
+
+    @contextmanager
+    def from_now_on() -> Iterator[None]:
+        lock_acquired.connect(take_away)
+        try:
+            yield
+        finally:
+            lock_acquired.disconnect(take_away)
+
+    take_away()
+    return from_now_on()
+
+
+@contextmanager
+def unavailable(*, backend: str = "default") -> Iterator[None]:
+    """Make taking and listing locks fail, as if the store were down."""
+    instance = get_store(backend).backend
+    down = mock.Mock(side_effect=instance.unavailable("a test switched it off"))
+    with mock.patch.multiple(instance, take=down, records=down, ping=down):
+        yield

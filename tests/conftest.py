@@ -1,0 +1,123 @@
+import os
+import secrets
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.peers import Peer
+from tests.support.servers import Missing
+from tests.support.sites import migrate_once, site
+from tests.support.stores import STORES
+
+hypothesis_settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+hypothesis_settings.load_profile("seeded")
+
+DATABASES = ("sqlite", "postgresql", "mysql")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--store",
+        action="append",
+        choices=sorted(STORES),
+        help="test only on this store, and skip tests that use none; repeatable",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "store" in metafunc.fixturenames:
+        if marker := metafunc.definition.get_closest_marker("stores"):
+            names = marker.args
+        elif "database" in metafunc.fixturenames:
+            names = DATABASES
+        else:
+            names = [name for name, store in STORES.items() if store.whole_contract]
+        if "spawn" in metafunc.fixturenames:
+            names = [name for name in names if STORES[name].across_processes]
+        metafunc.parametrize("store", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("store"):
+        items[:] = [
+            item
+            for item in items
+            if hasattr(item, "callspec") and item.callspec.params.get("store") in wanted
+        ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Leave out what needs a missing server, except in CI, where that is a failure."""
+    report = yield
+    missing = call.excinfo and call.excinfo.errisinstance(Missing)
+    if missing and os.environ.get("CI") != "true":
+        report.outcome = "skipped"
+        report.longrepr = (
+            "tests",
+            0,
+            f"left out: {call.excinfo.value} is not installed",
+        )
+    return report
+
+
+@pytest.fixture
+def store(request, django_db_blocker):
+    """Make a real store the default backend. ``store.configure()`` changes settings."""
+    store = STORES[request.param]()
+    # So that what one test leaves to expire is never in the way of another.
+    store.prefix = secrets.token_hex(4)
+    with django_db_blocker.unblock(), ExitStack() as stack:
+
+        def configure(database=(), **overrides):
+            stack.close()
+            entry = store.entry(**{"KEY_PREFIX": store.prefix} | overrides)
+            stack.enter_context(
+                site(store.database | dict(database), {"default": entry})
+            )
+
+        store.configure = configure
+        configure()
+        migrate_once()
+        yield store
+
+
+@pytest.fixture
+def database(store):
+    """Run on each database, with its default backend, and start with no rows."""
+    from django.apps import apps
+    from django.db import connection
+
+    tables = [
+        model._meta.db_table for model in apps.get_models(True) if model._meta.managed
+    ]
+    with connection.constraint_checks_disabled(), connection.cursor() as cursor:
+        cursor.execute("BEGIN")
+        for table in tables:
+            if not table.startswith(("auth_permission", "django_content_type")):
+                cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+        cursor.execute("COMMIT")
+    return connection.vendor
+
+
+@pytest.fixture
+def spawn(store):
+    """Start other processes on the same store, and kill them afterwards."""
+    peers = []
+
+    def spawn(function, *args, **options):
+        peers.append(Peer(function, *args, **options))
+        return peers[-1]
+
+    yield spawn
+    for peer in peers:
+        peer.close()

@@ -1,0 +1,213 @@
+"""Asyncio, fork, gevent, outages and leftovers, on every store."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+
+from django_distlock import BackendUnavailable, LockLost, LockTimeout, held_locks, lock
+from tests.support.locks import await_waiters, hold, in_thread, is_free
+from tests.support.servers import eventually
+from tests.support.sites import current_site
+from tests.support.stores import STORES
+
+with_a_server = pytest.mark.stores(
+    *(name for name, store in STORES.items() if store.server and store.whole_contract)
+)
+
+
+def test_tasks_take_turns_and_own_their_locks(store):
+    inside = []
+
+    @lock("a")
+    async def work():
+        inside.append(1)
+        async with lock("a", timeout=0):
+            await asyncio.sleep(0)
+        with pytest.raises(LockTimeout, match="same process"):
+            await asyncio.create_task(enter())
+        assert inside.pop() == 1
+        assert not inside
+
+    async def enter():
+        async with lock("a", timeout=0):
+            pass
+
+    async def main():
+        await asyncio.gather(*(work() for _ in range(10)))
+        held = await lock("a").aacquire()
+        assert await held.atoken() == held.token
+        assert await lock("a").atry_acquire() is None
+        await held.arelease()
+
+    asyncio.run(main())
+    assert is_free("a")
+
+
+def test_cancelling_at_any_point_leaves_nothing_held_or_queued(store):
+    async def enter():
+        async with lock("a"):
+            await asyncio.sleep(0)
+
+    async def cancel_after(seconds):
+        task = asyncio.create_task(enter())
+        await asyncio.sleep(seconds)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() or not task.exception()
+
+    async def main():
+        for step in range(25):
+            await cancel_after(step**2 / 100_000)
+            assert is_free("a")
+            async with lock("a"):
+                await cancel_after(step**2 / 50_000)
+            assert is_free("a")
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("names", [1, 1000])
+def test_a_thousand_waiters_need_few_threads_and_connections(spawn, names):
+    everything = [f"n{n}" for n in range(names)]
+
+    def wait_in_tasks():
+        async def enter(name):
+            async with lock(name, timeout=100):
+                served.append(name)
+
+        async def main():
+            tasks = [asyncio.create_task(enter(f"n{n % names}")) for n in range(1000)]
+            await asyncio.gather(*tasks)
+
+        served = []
+        asyncio.run(main())
+        return len(served)
+
+    with lock(*everything):
+        peer = spawn(wait_in_tasks)
+        eventually(lambda: sum(r.state == "waiting" for r in held_locks()) == 1000, 60)
+        process = psutil.Process(peer.pid)
+        assert process.num_threads() < 40
+        assert process.num_fds() < 120
+    assert peer.result(100) == 1000
+
+
+def test_a_forked_child_neither_has_nor_frees_its_parents_lock(spawn):
+    def fork_while_holding():
+        with lock("a") as held:
+            if (child := os.fork()) == 0:
+                verdict = held.lost and not is_free("a") and is_free("b")
+            else:
+                assert os.waitpid(child, 0)[1] == 0
+                yield
+        if child == 0:
+            os._exit(0 if verdict else 1)
+
+    parent = spawn(fork_while_holding)
+    parent.result()
+    assert not is_free("a")
+    parent.step()
+    assert is_free("a")
+
+
+GEVENT = """
+import json, sys
+import django
+from tests.support import boot
+from gevent import joinall, monkey, sleep, spawn
+monkey.patch_all(ssl=False)  # After the imports, as gunicorn --preload does.
+from django_distlock import lock
+from tests.support.sites import site
+
+def add():
+    for _ in range(3):
+        with lock("a"):
+            seen = total[0]
+            sleep(0.001)
+            total[0] = seen + 1
+
+total = [0]
+with site(*json.loads(sys.argv[1])):
+    joinall([spawn(add) for _ in range(30)], raise_error=True)
+print(total[0])
+"""
+
+
+def test_greenlets_exclude_each_other(store):
+    command = [sys.executable, "-c", GEVENT, json.dumps(current_site())]
+    assert subprocess.check_output(command, text=True, timeout=100).strip() == "90"
+
+
+@with_a_server
+@pytest.mark.parametrize("fault", ["down", "frozen"])
+def test_an_outage_is_never_busy_and_is_survived(store, fault):
+    store.configure(LEASE=3)
+    with lock("a") as held:
+        token = held.token
+    with getattr(store.server, fault)():
+        for attempt in lock("b", timeout=0.5).acquire, lock("b").try_acquire:
+            with pytest.raises(BackendUnavailable, match="'default'"):
+                in_thread(attempt).result(15)
+    eventually(lambda: answers("a"), 30)
+    with lock("a", "b") as held:
+        assert held.token > token
+
+
+def answers(name):
+    try:
+        return is_free(name)
+    except BackendUnavailable:
+        return False
+
+
+@with_a_server
+def test_a_silent_store_costs_the_holder_its_lock_and_a_waiter_is_told(store, spawn):
+    store.configure(LEASE=2)
+    with pytest.raises(LockLost), lock("a") as held:
+        waiter = spawn(hold, "a", {"timeout": 3})
+        await_waiters("a")
+        with store.server.frozen():
+            eventually(lambda: held.lost)
+            with pytest.raises(BackendUnavailable):
+                waiter.result()
+    eventually(lambda: answers("a"), 30)
+
+
+@with_a_server
+def test_a_waiter_outlasts_a_restart(store, spawn):
+    store.configure(LEASE=2)
+    holder = spawn(hold, "a")
+    holder.result()
+    waiter = spawn(hold, "a", {"timeout": 60})
+    await_waiters("a")
+    with store.server.down():
+        holder.kill()
+    waiter.result()
+    assert not eventually(lambda: [answers("a")])[0]
+
+
+def test_many_names_leave_nothing_behind(store):
+    def usage():
+        return store.size(), threading.active_count(), psutil.Process().num_fds()
+
+    def churn(batches):
+        for batch in batches:
+            with lock(*(f"{batch}:{n}" for n in range(500))):
+                pass
+            for mode in {}, {"limit": 2}:
+                with lock(str(batch), **mode) as held:
+                    assert held.token
+
+    churn(range(2))
+    before = usage()
+    churn(range(2, 22))
+    eventually(
+        lambda: all(now <= then + 8 for now, then in zip(usage(), before, strict=True))
+    )
+    assert not held_locks()

@@ -1,0 +1,163 @@
+"""No update is lost, wherever the transaction stands and whatever the store forgets."""
+
+import time
+from contextlib import contextmanager, nullcontext, suppress
+
+import pytest
+from django.db import Error, connection, transaction
+
+from django_distlock import LockLost, atomic_lock, lock
+from django_distlock.db import fences
+from tests.app.models import Tally
+from tests.support.locks import is_free
+from tests.support.servers import eventually
+from tests.support.stores import STORES
+
+pytestmark = pytest.mark.stores(*STORES)
+
+
+@contextmanager
+def lock_inside(name, **options):
+    with transaction.atomic(), lock(name, **options) as held:
+        yield held
+
+
+@contextmanager
+def lock_outside(name, **options):
+    with lock(name, **options) as held, transaction.atomic():
+        yield held
+
+
+each_form = pytest.mark.parametrize("form", [atomic_lock, lock_inside, lock_outside])
+
+
+@pytest.fixture
+def pk(store):
+    return Tally.objects.create().pk
+
+
+def value(pk):
+    return Tally.objects.get(pk=pk).value
+
+
+def write(pk, number):
+    Tally.objects.filter(pk=pk).update(value=number)
+
+
+def race(spawn, form, pk):
+    def add():
+        yield
+        for _ in range(50):
+            with form("tally", timeout=60):
+                number = value(pk)
+                time.sleep(0.001)  # The work, during which another could read.
+                write(pk, number + 1)
+
+    peers = [spawn(add) for _ in range(8)]
+    for peer in peers:
+        peer.result()
+    for peer in peers:
+        peer.resume()
+    for peer in peers:
+        peer.result()
+    return value(pk)
+
+
+@each_form
+def test_eight_processes_lose_none_of_400_increments(spawn, form, pk):
+    assert race(spawn, form, pk) == 400
+
+
+@pytest.mark.stores("postgresql")
+def test_the_race_loses_increments_without_a_lock(spawn, pk):
+    assert race(spawn, lambda name, timeout: nullcontext(), pk) < 400
+
+
+def add_one(form, pk):
+    """Add one in steps, and return whether it was committed."""
+    committed = []
+    with suppress(LockLost, Error), form("tally"):
+        yield "inside"
+        transaction.on_commit(lambda: committed.append(1))
+        number = value(pk)
+        yield "read"
+        write(pk, number + 1)
+    return len(committed)
+
+
+def finish(peer):
+    while isinstance(outcome := peer.result(), str):
+        peer.resume()
+    return outcome
+
+
+def overtake(spawn, form, pk, fault, heal, chance):
+    """Let a second holder in while the first is between its read and its write."""
+    first = spawn(add_one, form, pk)
+    first.result()
+    assert first.step() == "read"
+    fault(first)
+    second = spawn(add_one, form, pk)
+    # Nothing happens when the fence works, so this can only be given time.
+    has_read = False
+    while not has_read and second.has_result(timeout=chance):
+        has_read = second.result() == "read"
+        if not has_read:
+            second.resume()
+    heal(first)
+    first.resume()
+    commits = finish(first)
+    if has_read:
+        second.resume()
+    return commits + finish(second)
+
+
+@each_form
+def test_no_update_is_lost_to_a_holder_frozen_past_its_lease(store, spawn, form, pk):
+    store.configure(LEASE=2)
+    commits = overtake(spawn, form, pk, lambda p: p.freeze(), lambda p: p.thaw(), 2.5)
+    assert value(pk) == commits >= 1
+
+
+@each_form
+def test_no_update_is_lost_when_the_store_forgets_the_lock(store, spawn, form, pk):
+    store.configure(LEASE=60)  # So that the first holder does not find out.
+    commits = overtake(
+        spawn, form, pk, lambda _: store.forget_locks(), lambda _: None, 0.5
+    )
+    assert value(pk) == commits >= 1
+
+
+@pytest.mark.stores("redis", "redis+mysql")
+def test_that_update_is_lost_without_the_fence(store, spawn, pk):
+    def unfenced(name):
+        fences._FENCES.clear()
+        return lock_outside(name)
+
+    store.configure(LEASE=60)
+    commits = overtake(
+        spawn, unfenced, pk, lambda _: store.forget_locks(), lambda _: None, 30
+    )
+    assert (value(pk), commits) == (1, 2)
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback", "close"])
+def test_a_lock_is_kept_until_the_outermost_transaction_ends(store, ending):
+    seen = []
+    with suppress(KeyError), transaction.atomic():
+        transaction.on_commit(lambda: seen.append(is_free("a")))
+        with suppress(KeyError), transaction.atomic():
+            with lock("a"):
+                pass
+            raise KeyError
+        assert not is_free("a")
+        with lock("a", timeout=0):
+            pass
+        assert not is_free("a")
+        if ending == "rollback":
+            raise KeyError
+        if ending == "close":
+            connection.close()
+            eventually(lambda: is_free("a"))
+    assert is_free("a")
+    assert seen == ([True] if ending == "commit" else [])

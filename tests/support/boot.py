@@ -1,0 +1,21 @@
+"""Imported once by the process that peers are forked from, to make them start fast."""
+
+import importlib
+import os
+from contextlib import suppress
+
+import django
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tests.settings")
+django.setup()
+for module in (
+    "cloudpickle",
+    "django.test",
+    "pytest",
+    "django_distlock.backends.database",
+    "django_distlock.backends.redis",
+    "django.db.backends.postgresql.base",
+    "django.db.backends.mysql.base",
+):
+    with suppress(ImportError, django.core.exceptions.ImproperlyConfigured):
+        importlib.import_module(module)

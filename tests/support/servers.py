@@ -1,0 +1,302 @@
+"""Throwaway servers, on free loopback ports."""
+
+import atexit
+import functools
+import glob
+import os
+import pwd
+import random
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+HOST = "127.0.0.1"
+PATH = os.pathsep.join(
+    [
+        os.environ["PATH"],
+        "/usr/sbin",
+        *sorted(glob.glob("/usr/lib/postgresql/*/bin"))[::-1],
+    ]
+)
+
+
+class Missing(Exception):
+    """A server, or its client, is not installed."""
+
+
+def program(name):
+    if found := shutil.which(name, path=PATH):
+        return found
+    raise Missing(name)
+
+
+def eventually(condition, timeout=20):
+    """Wait for what another process or a server does, and return the result."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.01)
+    return result
+
+
+_reserved = []
+
+
+def free_port():
+    # Below the range for outgoing connections, so that a restart finds it free.
+    while True:
+        port = random.SystemRandom().randrange(10_000, 22_000)
+        # The UDP twin tells other test processes that the port is spoken for.
+        marker = socket.socket(type=socket.SOCK_DGRAM)
+        with socket.socket() as probe, suppress(OSError):
+            marker.bind((HOST, port))
+            probe.bind((HOST, port))
+            _reserved.append(marker)
+            return port
+        marker.close()
+
+
+@functools.cache
+def running(server_class, *args):
+    """Return this process's one server of a kind."""
+    return server_class(*args).start()
+
+
+class Server:
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="distlock-"))
+        self.process = None
+        self.user = {}
+        if os.geteuid() == 0:  # Several servers refuse to run as root.
+            nobody = pwd.getpwnam("nobody")
+            self.user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+        self._creator = os.getpid()
+        atexit.register(self.remove)
+        self.prepare()
+
+    env = {}
+
+    def prepare(self):
+        """Write what the server needs before its first start."""
+
+    def command(self):
+        raise NotImplementedError
+
+    def ready(self):
+        with suppress(OSError), socket.create_connection((HOST, self.port), 1):
+            return True
+
+    def run(self, *command):
+        result = subprocess.run(
+            [str(part) for part in command],
+            capture_output=True,
+            cwd=self.folder,
+            text=True,
+            **self.user,
+        )
+        return result.returncode == 0
+
+    def launch(self):
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                [str(part) for part in self.command()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=os.environ | self.env,
+                **self.user,
+            )
+
+    def start(self):
+        self.launch()
+        return self.wait_until_ready()
+
+    def wait_until_ready(self):
+        eventually(lambda: self.process.poll() is not None or self.ready(), 90)
+        assert self.process.poll() is None, (self.folder / "log").read_text()[-3000:]
+        return self
+
+    def _signal(self, action):
+        """Act on the server, then on its children, which it can no longer make."""
+        root = psutil.Process(self.process.pid)
+        root.suspend()
+        family = [*root.children(recursive=True), root]
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                action(member)
+        return family
+
+    def kill(self):
+        if self.process and self.process.poll() is None:
+            family = self._signal(psutil.Process.kill)
+            self.process.wait()
+            eventually(lambda: not any(map(_alive, family)))
+
+    def freeze(self):
+        self._signal(psutil.Process.suspend)
+
+    def thaw(self):
+        self._signal(psutil.Process.resume)
+
+    @contextmanager
+    def down(self):
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def frozen(self):
+        self.freeze()
+        try:
+            yield
+        finally:
+            self.thaw()
+
+    def remove(self):
+        if os.getpid() == self._creator:
+            self.kill()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+class Redis(Server):
+    def __init__(self, *options):
+        self.options = options
+        super().__init__()
+        self.url = f"redis://{HOST}:{self.port}/0"
+
+    def command(self):
+        basics = ["--port", self.port, "--bind", HOST, "--save", ""]
+        return [program("redis-server"), *basics, *self.options]
+
+    def client(self):
+        import redis
+
+        return redis.Redis(HOST, self.port)
+
+
+class PostgreSQL(Server):
+    def prepare(self):
+        assert self.run(
+            program("initdb"), "-D", "data", "-U", "postgres", "-A", "trust", "-N",
+            "-E", "UTF8", "--locale=C",
+        )  # fmt: skip
+
+    def command(self):
+        # A killed server leaves both behind.
+        (self.folder / "data/postmaster.pid").unlink(missing_ok=True)
+        return [
+            program("postgres"), "-D", "data", "-p", self.port, "-h", HOST, "-k", "",
+            "-F", "-N", 200, "-c", "dynamic_shared_memory_type=mmap",
+        ]  # fmt: skip
+
+    def ready(self):
+        return self.run(
+            program("pg_isready"), "-h", HOST, "-p", self.port, "-U", "postgres"
+        )
+
+    @property
+    def database(self):
+        return {
+            "ENGINE": "django.db.backends.postgresql",
+            "NAME": "postgres",
+            "USER": "postgres",
+            "HOST": HOST,
+            "PORT": self.port,
+        }
+
+
+class PgBouncer(Server):
+    def __init__(self, size):
+        self.size = size
+        self.behind = running(PostgreSQL)
+        super().__init__()
+        self.database = self.behind.database | {
+            "PORT": self.port,
+            "DISABLE_SERVER_SIDE_CURSORS": True,
+        }
+
+    def prepare(self):
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={HOST} port={self.behind.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            f"default_pool_size = {self.size}\nmax_client_conn = 500\n"
+            "server_login_retry = 0.1\n"
+        )
+
+    def command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]
+
+
+class MariaDB(Server):
+    SMALL = (
+        "--innodb-log-file-size=8M",
+        "--innodb-flush-log-at-trx-commit=2",
+        "--innodb-use-native-aio=0",
+    )
+
+    def prepare(self):
+        assert self.run(
+            program("mariadb-install-db"), "--no-defaults",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}", "--auth-root-authentication-method=normal",
+            "--skip-test-db", *self.SMALL,
+        )  # fmt: skip
+        (self.folder / "init.sql").write_text(
+            "CREATE DATABASE IF NOT EXISTS distlock CHARACTER SET utf8mb4;\n"
+        )
+
+    def command(self):
+        return [
+            program("mariadbd"), "--no-defaults", f"--datadir={self.folder}/data",
+            f"--port={self.port}", f"--bind-address={HOST}", f"--tmpdir={self.folder}",
+            f"--socket={self.folder}/socket", f"--init-file={self.folder}/init.sql",
+            *self.SMALL,
+        ]  # fmt: skip
+
+    def ready(self):
+        socket_file = f"--socket={self.folder}/socket"
+        return self.run(
+            program("mariadb-admin"), "--no-defaults", socket_file, "-uroot", "ping"
+        )
+
+    @property
+    def database(self):
+        return {
+            "ENGINE": "django.db.backends.mysql",
+            "NAME": "distlock",
+            "USER": "root",
+            "HOST": HOST,
+            "PORT": self.port,
+        }
+
+
+class SQLite(Server):
+    """No server at all: just a folder for the file."""
+
+    def start(self):
+        return self
+
+    @property
+    def database(self):
+        return {
+            "ENGINE": "django.db.backends.sqlite3",
+            "NAME": str(self.folder / "db.sqlite3"),
+            "OPTIONS": {"init_command": "PRAGMA synchronous = OFF"},
+        }

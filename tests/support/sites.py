@@ -1,0 +1,41 @@
+"""Points this process's default database and DISTLOCK at real servers."""
+
+from contextlib import contextmanager
+
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connections
+from django.test import override_settings
+
+from django_distlock.core import registry
+
+_migrated = set()
+
+
+def current_site():
+    """Return what another process needs to join this one."""
+    return dict(connections.settings["default"]), getattr(settings, "DISTLOCK", {})
+
+
+@contextmanager
+def site(database, distlock):
+    before = connections.settings["default"], connections["default"]
+    filled = connections.configure_settings({"default": dict(database)})
+    connections.settings["default"] = filled["default"]
+    del connections["default"]
+    try:
+        with override_settings(DISTLOCK=distlock):
+            try:
+                yield
+            finally:
+                registry.close()
+    finally:
+        connections["default"].close()
+        connections.settings["default"], connections["default"] = before
+
+
+def migrate_once():
+    database = connections.settings["default"]
+    if (key := (database["NAME"], database["PORT"])) not in _migrated:
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        _migrated.add(key)

@@ -1,0 +1,117 @@
+import sqlite3
+from contextlib import closing
+
+from django.db import connections
+
+from django_distlock.core.registry import get_backend
+from tests.support.servers import MariaDB, PgBouncer, PostgreSQL, running
+from tests.support.stores.base import Store
+
+
+def sql(statement):
+    """Run a statement outside whatever transaction the test is in."""
+    with closing(connections.create_connection("default")) as connection:
+        cursor = connection.cursor()
+        cursor.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+class OnPostgreSQL(Store):
+    clients = ("psycopg2|psycopg",)
+
+    @property
+    def database(self):
+        return running(PostgreSQL).database
+
+
+class OnMariaDB(Store):
+    clients = ("MySQLdb",)
+
+    @property
+    def database(self):
+        return running(MariaDB).database
+
+
+class LocMem(Store, name="locmem"):
+    backend = "locmem.LocMemBackend"
+    across_processes = False
+
+    def size(self):
+        return len(get_backend().memory.queues)
+
+
+class Table(Store):
+    backend = "table.TableBackend"
+    sql = staticmethod(sql)
+
+    def forget_locks(self):
+        self.sql("DELETE FROM django_distlock_lease")
+        self.sql("DELETE FROM django_distlock_counter")
+
+    def size(self):
+        return sum(
+            self.sql(f"SELECT COUNT(*) FROM django_distlock_{table}")[0][0]
+            for table in ("lease", "counter")
+        )
+
+
+class SQLiteDefault(Table, name="sqlite"):
+    backend = Store.backend
+
+    def sql(self, statement):
+        get_backend().ping()  # It makes the file.
+        path = f"{self.database['NAME']}.locks"
+        with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+            return connection.execute(statement).fetchall()
+
+
+class PostgreSQLTable(Table, OnPostgreSQL, name="table-postgresql"):
+    server = property(lambda self: running(PostgreSQL))
+
+
+class MariaDBTable(Table, OnMariaDB, name="table-mysql"):
+    server = property(lambda self: running(MariaDB))
+
+
+class Advisory(OnPostgreSQL, name="postgresql"):
+    server = property(lambda self: running(PostgreSQL))
+
+    def forget_locks(self):
+        sql(
+            "SELECT pg_terminate_backend(pid, 5000) FROM (SELECT DISTINCT pid FROM"
+            " pg_locks WHERE locktype = 'advisory' AND granted) AS holders"
+        )
+
+    def size(self):
+        return sql(
+            "SELECT (SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory')"
+            " + (SELECT COUNT(*) FROM django_distlock_notice)"
+        )[0][0]
+
+
+class Pooled(Advisory, name="pgbouncer"):
+    server = property(lambda self: running(PgBouncer, 30))
+
+    @property
+    def database(self):
+        return self.server.database
+
+
+class Named(OnMariaDB, name="mysql"):
+    server = property(lambda self: running(MariaDB))
+
+    def holders(self):
+        if not sql("SHOW TABLES FROM information_schema LIKE 'METADATA_LOCK_INFO'"):
+            sql("INSTALL SONAME 'metadata_lock_info'")
+        return sql(
+            "SELECT thread_id FROM information_schema.metadata_lock_info"
+            " WHERE lock_type = 'User lock'"
+        )
+
+    def forget_locks(self):
+        for (session,) in set(self.holders()):
+            sql(f"KILL {session}")
+
+    def size(self):
+        notices = sql("SELECT COUNT(*) FROM django_distlock_notice")[0][0]
+        return len(self.holders()) + notices
