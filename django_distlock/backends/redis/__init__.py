@@ -1,4 +1,4 @@
-"""Redis, through one Lua script."""
+"""Redis, through one Lua script: a single server, Sentinel or Cluster."""
 
 from django_distlock.backends.redis.backend import RedisBackend
 

@@ -1,92 +1,84 @@
-"""The backend interface, as commands."""
+"""The backend interface, as commands to the one primary that has each name."""
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import Any
 
-from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, read_note
-from django_distlock.backends.redis.inbox import Inboxes
-from django_distlock.backends.redis.locations import describe, node_for, pool_for
-from django_distlock.backends.redis.script import Command, Keys, script
+from django_distlock.backends.redis.base import ScriptBackend, batches
+from django_distlock.backends.redis.cluster import Cluster
+from django_distlock.backends.redis.locations import servers_for
+from django_distlock.backends.redis.node import Node
+from django_distlock.backends.redis.script import COUNTED, GONE, HELD, Command, script
 from django_distlock.conf import BackendConfig
-from django_distlock.process import this_process
+from django_distlock.exceptions import BackendUnavailable
 from django_distlock.records import LockRecord
 from django_distlock.waiting import Pause
 
-GONE, HELD = 0, 1
-#: Commands sent before their replies are read, and keys asked of one SCAN.
-BATCH = 1000
 
-
-class RedisBackend(BaseBackend):
+class RedisBackend(ScriptBackend):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        pool = pool_for(config, config.location)
-        self.location = describe(pool)
-        self.node = node_for(pool)
-        self.keys = Keys(self.prefix)
-        self.inboxes = Inboxes(self.patience)
-        self.milliseconds = b"%d" % math.ceil(self.lease * 1000)
+        self.servers = servers_for(config)
+        self.endpoints = self.servers.endpoints
+        self.location = str(self.servers)
+        self.slotted = isinstance(self.servers, Cluster)
 
     def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
         try:
-            return self.node.call(commands, patience)
+            return self.servers.call(commands, patience)
         except OSError as error:
             raise self.unavailable(error) from error
 
     def take(self, claims: Sequence[Claim]) -> None:
-        first = claims[0]
-        exclusive = first.limit == 1 and not first.shared
-        commands: list[Command] = []
+        commands = []
         for claim in claims:
             key = claim.state = self.keys.lock(claim.name)
-            commands.append(
-                # With GET, a repeat after a lost reply finds its own note.
-                (b"SET", key, claim.note(), b"NX", b"GET", b"PX", self.milliseconds)
-                if exclusive
-                else script(
-                    key, b"claim", claim.id, self.milliseconds, claim.note(), b""
-                )
-            )
+            commands.append(self._attempt(claim, key, claim.id, claim.note()))
         sent = monotonic()
-        replies = self.call(commands, self.patience_for(first))
+        replies = self.call(commands, self.patience_for(claims[0]))
         blocked, surplus = False, []
         for claim, reply in zip(claims, replies, strict=True):
-            if reply is not None and reply not in (HELD, claim.note()):
-                blocked, claim.state = True, None
+            won = reply is None or reply == HELD or reply == claim.note()
+            # If the command was repeated, a waiter may have listed it as the holder.
+            if not won and reply != COUNTED:
+                claim.state = None
             elif blocked:
                 surplus.append(claim)
-            else:
+            elif won:
                 claim.grant(sent, self.lease)
+            blocked = blocked or not won
         if surplus:
             self.release(surplus)
+            for claim in surplus:
+                claim.state = None
 
     def wait(self, claim: Claim) -> Iterator[Pause]:
         key = claim.state = self.keys.lock(claim.name)
-        listener = (
-            f"{this_process.token}-{id(claim.loop):x}" if claim.loop else claim.id
-        )
-        address = self.keys.beside(key, f"{listener}:inbox", same_slot=False)
+        address = self._inbox(claim, key)
         ask = script(key, b"claim", claim.id, self.milliseconds, claim.note(), address)
         look_again = 0.0
         claim.confirm(monotonic(), self.lease)  # A grant can outrun the answer.
         try:
-            with self.inboxes.join(address, self.node, claim) as inbox:
+            with self.inboxes.join(address, claim) as inbox:
                 while claim.waiting:
                     if (sent := monotonic()) < look_again:
-                        yield from self.inboxes.listen(inbox, claim, look_again - sent)
+                        nodes = [node] if (node := self.servers.owner(key)) else []
+                        seconds = look_again - sent
+                        yield from self.inboxes.listen(inbox, claim, nodes, seconds)
                         continue
                     (answer,) = self.call([ask], self.patience_for(claim))
                     self._settle(claim, answer, sent)
-                    # Nobody is told when a lease runs out, so look when one could.
-                    look_again = monotonic() + min(-answer / 1000, self.lease / 4)
+                    look_again = monotonic() + self._until_next_look(answer)
                     ask = script(key, b"renew", claim.id, self.milliseconds)
         except OSError as error:
             raise self.unavailable(error) from error
+
+    def _chosen(self, claim: Claim) -> None:
+        claim.grant(claim.confirmed, self.lease)
 
     def _settle(self, claim: Claim, answer: int, sent: float) -> None:
         if answer == GONE:
@@ -97,48 +89,57 @@ class RedisBackend(BaseBackend):
             claim.confirm(sent, self.lease)
 
     def renew(self, claims: Sequence[Claim]) -> None:
-        for start in range(0, len(claims), BATCH):
-            # A waiter renews itself, each time that it looks.
-            batch = [claim for claim in claims[start : start + BATCH] if claim.granted]
-            commands = [
-                script(c.state, b"renew", c.id, self.milliseconds) for c in batch
-            ]
-            sent = monotonic()
-            for claim, answer in zip(
-                batch, self.call(commands, self.patience), strict=True
-            ):
-                self._settle(claim, answer, sent)
+        # By server, so that one that has failed costs no other's locks.
+        shards = defaultdict(list)
+        for claim in claims:
+            if claim.granted:  # A waiter renews itself, each time that it looks.
+                shards[self.servers.owner(claim.state)].append(claim)
+        outage = None
+        for shard in shards.values():
+            try:
+                for batch in batches(shard):
+                    self._renew(batch)
+            except BackendUnavailable as error:
+                outage = error
+        if outage:
+            raise outage
+
+    def _renew(self, claims: Sequence[Claim]) -> None:
+        commands = [script(c.state, b"renew", c.id, self.milliseconds) for c in claims]
+        sent = monotonic()
+        answers = self.call(commands, self.patience)
+        for claim, answer in zip(claims, answers, strict=True):
+            # Queued again means that a promoted replica had not heard of the grant.
+            self._settle(claim, max(answer, GONE), sent)
 
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
         commands = [script(claim.state, b"release", claim.id) for claim in claims]
         found = self.call(commands, self.patience)
         return (
             [c for c, there in zip(claims, found, strict=True) if not there]
-            if 0 in found
+            if GONE in found
             else ()
         )
 
     def token(self, claim: Claim) -> int | None:
-        counter = self.keys.beside(claim.state, "token", same_slot=False)
-        command = script(claim.state, b"token", claim.id, counter)
+        command = script(claim.state, b"token", claim.id, self._counter(claim.state))
         return int(self.call([command], self.patience)[0]) or None
 
-    def records(self, name: str | None = None) -> list[LockRecord]:
-        if name is not None:
-            return self._list([self.keys.lock(name)])
-        records, seen, cursor = [], set[bytes](), b"0"
-        while True:
-            scan = (b"SCAN", cursor, b"MATCH", self.keys.pattern, b"COUNT", BATCH)
-            ((cursor, keys),) = self.call([scan], self.patience)
-            records += self._list(list(set(keys) - seen))
-            seen.update(keys)
-            if cursor == b"0":
-                return records
+    def _primaries(self) -> list[Node]:
+        return self.servers.primaries(self.patience)
 
-    def holders(self, name: str) -> list[LockRecord]:
-        return self._list([self.keys.lock(name)], b"holders")
+    def _scan(self) -> Iterator[bytes]:
+        try:
+            for node in self._primaries():
+                cursor = None
+                while cursor != b"0":
+                    scan = self.keys.scan(cursor or b"0")
+                    ((cursor, keys),) = node.call([scan], self.patience)
+                    yield from keys
+        except OSError as error:
+            raise self.unavailable(error) from error
 
-    def _list(self, keys: list[bytes], whom: bytes = b"all") -> list[LockRecord]:
+    def _list(self, keys: Sequence[bytes], whom: bytes) -> list[LockRecord]:
         replies = self.call([script(key, b"list", whom) for key in keys], self.patience)
         return [
             read_note(note, self.alias, held=held)
@@ -152,13 +153,20 @@ class RedisBackend(BaseBackend):
         return bool(self.call([command], self.patience)[0])
 
     def ping(self) -> None:
-        self.call([(b"PING",)], self.patience)
+        try:
+            for node in self._primaries():
+                node.call([(b"PING",)], self.patience)
+        except OSError as error:
+            raise self.unavailable(error) from error
+
+    def publish(self, claims: Sequence[Claim]) -> None:
+        self.servers.watch(self.errand_patience)
 
     def rest(self) -> None:
-        self.node.close_idle(keep=1)
+        self.servers.close_idle(keep=1)
 
     def close(self) -> None:
-        self.node.close_idle()
+        self.servers.close_idle()
 
     def after_fork_in_child(self) -> None:
-        self.node.disown()
+        self.servers.disown()

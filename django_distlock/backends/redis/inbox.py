@@ -2,14 +2,16 @@
 
 The script pushes the claim's id to a list, which cannot miss a wake-up. A thread
 blocks on a list of its own. The tasks of an event loop share one list and one
-connection: the oldest reads for all.
+connection per server: the oldest reads for all.
 """
 
 from __future__ import annotations
 
+import asyncio
+import select
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.redis.node import Node
@@ -17,48 +19,97 @@ from django_distlock.backends.redis.wire import Wire
 from django_distlock.waiting import Pause, wait_for_socket
 
 
+class PauseOnSockets(Pause):
+    """Ends when any of several sockets is readable."""
+
+    def __init__(self, fds: list[int], seconds: float) -> None:
+        super().__init__(fds[0], seconds)
+        self._fds = fds
+
+    def wait(self) -> None:
+        poller = select.poll()
+        for fd in self._fds:
+            poller.register(fd, select.POLLIN)
+        poller.poll(self.seconds * 1000)
+
+    async def await_(self) -> None:
+        loop, over = asyncio.get_running_loop(), asyncio.Event()
+        timer = loop.call_later(self.seconds, over.set)
+        try:
+            for fd in self._fds:
+                loop.add_reader(fd, over.set)
+            await over.wait()
+        finally:
+            timer.cancel()
+            for fd in self._fds:
+                loop.remove_reader(fd)
+
+
 class Inbox:
-    def __init__(self, key: bytes, node: Node, patience: float) -> None:
+    def __init__(self, key: bytes, patience: float) -> None:
         self.key = key
         self.waiters: dict[bytes, Claim] = {}
-        self._node = node
         self._patience = patience
-        #: A connection whose BLPOP has not been answered yet.
-        self._wire: Wire | None = None
+        #: Connections whose BLPOP has not been answered yet.
+        self._wires: dict[Node, Wire] = {}
 
-    def pause(self, claim: Claim, seconds: float, *, reading: bool) -> Pause:
-        if not reading:
-            return claim.pause(seconds)
-        if self._wire is None:
-            self._wire = self._node.lend(self._patience)
-            self._wire.send([(b"BLPOP", self.key, b"0")], self._patience)
-        return claim.pause(seconds, self._wire.fd)
+    def pause(self, claim: Claim, nodes: Sequence[Node], seconds: float) -> Pause:
+        for node in self._wires.keys() - nodes:
+            self._give_back(node, reusable=False)
+        for node in nodes:
+            if node not in self._wires:
+                with self._minding(node):
+                    wire = self._wires[node] = node.lend(self._patience)
+                    wire.send([(b"BLPOP", self.key, b"0")], self._patience)
+        fds = [wire.fd for wire in self._wires.values()]
+        if len(fds) > 1:
+            return PauseOnSockets(fds, min(seconds, claim.remaining()))
+        return claim.pause(seconds, *fds)
 
-    def read(self) -> Claim | None:
-        """Return the waiter that has been handed its lock, if one has."""
-        if self._wire is None or not wait_for_socket(self._wire.fd, 0):
-            return None
-        reply = self._wire.read()
-        wire, self._wire = self._wire, None
-        self._node.take_back(wire, reusable=True)
-        return self.waiters.get(reply[1])
+    def read(self) -> list[bytes]:
+        """Return the ids that have arrived."""
+        ids = []
+        for node, wire in list(self._wires.items()):
+            if wait_for_socket(wire.fd, 0):
+                with self._minding(node):
+                    ids.append(wire.read()[1])
+                    self._give_back(node, reusable=True)
+        return ids
 
     def hang_up(self) -> None:
-        if wire := self._wire:
-            self._wire = None
-            self._node.take_back(wire, reusable=False)
+        with suppress(OSError):
+            self.read()  # A connection that has had its answer can be used again.
+        for node in list(self._wires):
+            self._give_back(node, reusable=False)
+
+    @contextmanager
+    def _minding(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._give_back(node, reusable=False)
+            if not isinstance(error, OSError):
+                raise
+            node.failed(error)
+
+    def _give_back(self, node: Node, *, reusable: bool) -> None:
+        if wire := self._wires.pop(node, None):
+            node.take_back(wire, reusable=reusable)
 
 
 class Inboxes:
-    def __init__(self, patience: float) -> None:
+    """``deliver(claim)`` is called for each waiter that a server has chosen."""
+
+    def __init__(self, patience: float, deliver: Callable[[Claim], None]) -> None:
         self._patience = patience
+        self._deliver = deliver
         self._open: dict[bytes, Inbox] = {}
         self._mutex = threading.Lock()
 
     @contextmanager
-    def join(self, key: bytes, node: Node, claim: Claim) -> Iterator[Inbox]:
+    def join(self, key: bytes, claim: Claim) -> Iterator[Inbox]:
         with self._mutex:
-            inbox = self._open.setdefault(key, Inbox(key, node, self._patience))
+            inbox = self._open.setdefault(key, Inbox(key, self._patience))
             inbox.waiters[claim.id.encode()] = claim
         try:
             yield inbox
@@ -69,24 +120,27 @@ class Inboxes:
                 successor = self._reader(inbox)
                 if successor is None:
                     del self._open[key]
+                    # Before a newcomer's message could go to this connection.
                     inbox.hang_up()
             if successor and was_reading:
                 successor.bell.ring()
 
-    def listen(self, inbox: Inbox, claim: Claim, seconds: float) -> Iterator[Pause]:
+    def listen(
+        self, inbox: Inbox, claim: Claim, nodes: Sequence[Node], seconds: float
+    ) -> Iterator[Pause]:
         """Pause once, and pass on any grant that arrives."""
         with self._mutex:
             reading = self._reader(inbox) is claim
-        try:
-            yield inbox.pause(claim, seconds, reading=reading)
-            chosen = inbox.read() if reading else None
-        except OSError:
-            inbox.hang_up()
-            raise
-        if chosen:
-            chosen.grant(chosen.confirmed, chosen.expires - chosen.confirmed)
-            if chosen is not claim:
-                chosen.bell.ring()
+        if not reading:
+            yield claim.pause(seconds)
+            return
+        yield inbox.pause(claim, nodes, seconds)
+        for message in inbox.read():
+            # What follows a dot tells one attempt of a claim from another.
+            if chosen := inbox.waiters.get(message.partition(b".")[0]):
+                self._deliver(chosen)
+                if chosen is not claim:
+                    chosen.bell.ring()
 
     @staticmethod
     def _reader(inbox: Inbox) -> Claim | None:

@@ -1,91 +1,151 @@
-"""From a LOCATION to a server."""
+"""From LOCATION and OPTIONS to servers. No error repeats them: they hold secrets."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
+from urllib.parse import urlsplit
 
 import redis
 from django.conf import settings
 from django.core.cache import caches
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from django_distlock.backends.redis.node import Node
+from django_distlock.backends.redis.cluster import Cluster
+from django_distlock.backends.redis.endpoints import Endpoint
+from django_distlock.backends.redis.node import Node, Servers
+from django_distlock.backends.redis.sentinel import Sentinel
 from django_distlock.conf import BackendConfig
 
 SCHEMES = ("redis://", "rediss://", "unix://")
 
 
-def pool_for(config: BackendConfig, location: object) -> redis.ConnectionPool:
-    """Return a redis-py pool, of which only the connection settings are used."""
-    if isinstance(location, str) and location in settings.CACHES:
-        return _pool_of_cache(config, location)
-    scheme, separator, rest = str(location).strip().partition("://")
-    if f"{scheme.lower()}{separator}" not in SCHEMES:
-        # LOCATION is not repeated: it may hold a password.
+def split(location: object) -> list[object]:
+    """Return the items of a list, or of a string of URLs with commas between."""
+    if isinstance(location, str):
+        # Only before a scheme, since a password may hold a comma.
+        return list(re.split(r"\s*[,;]\s*(?=\w+://)", location.strip(" \n,")))
+    return list(location) if isinstance(location, list | tuple) else [location]
+
+
+def parse_url(url: object) -> Endpoint:
+    """Raise a ``ValueError`` that is safe to show, unless this is a Redis URL."""
+    scheme, separator, rest = str(url).strip().partition("://")
+    if (start := scheme.lower() + separator) not in SCHEMES:
+        raise ValueError("is not a URL such as redis://127.0.0.1:6379/2")
+    try:
+        parts = urlsplit(start + rest)
+        # redis-py would take a piece of the password for the address, or ignore it.
+        if start == "unix://" or (
+            re.fullmatch(r"/?\d*/?", parts.path)
+            and "@" not in parts.query + parts.fragment
+        ):
+            return Endpoint.of_pool(redis.ConnectionPool.from_url(start + rest))
+    except (TypeError, ValueError, redis.RedisError):
+        pass
+    raise ValueError(
+        "is not a valid Redis URL. Its path must be a database number, and a"
+        " password's / # ? or @ must be percent-encoded"
+    )
+
+
+def options_of(config: BackendConfig) -> dict[str, Any]:
+    return {str(key).lower(): value for key, value in config.options.items()}
+
+
+def endpoint_for(
+    config: BackendConfig, location: object, options: dict[str, Any]
+) -> Endpoint:
+    """Return the one server that a URL or a ``CACHES`` alias names."""
+    pool = _pool_of_cache(config, location)
+    if isinstance(pool, redis.SentinelConnectionPool):
         raise config.error(
-            "LOCATION must be a URL such as redis://127.0.0.1:6379/2, or one of the"
-            f" CACHES aliases {list(settings.CACHES)}."
+            f"the cache {location!r} uses Sentinel, so it cannot be a node."
         )
     try:
-        pool = redis.ConnectionPool.from_url(f"{scheme.lower()}://{rest}")
-    except ValueError:
+        endpoint = Endpoint.of_pool(pool) if pool else parse_url(location)
+    except ValueError as error:
         raise config.error(
-            "LOCATION is not a valid Redis URL. Percent-encode a password's / # ? or @."
+            f"LOCATION {error}. It may also be one of the CACHES aliases"
+            f" {list(settings.CACHES)}."
         ) from None
-    pool.connection_kwargs |= {key.lower(): v for key, v in config.options.items()}
+    return _accepted(config, endpoint.having(options))
+
+
+def servers_for(config: BackendConfig) -> Servers:
+    options = options_of(config)
+    clustered = options.pop("cluster", False)
+    sentinels = options.pop("sentinels", None)
+    if clustered and sentinels is not None:
+        raise config.error("OPTIONS cannot have both CLUSTER and SENTINELS.")
+    locations = split(config.location)
+    if clustered and locations:
+        seeds = [endpoint_for(config, location, options) for location in locations]
+        if any(seed.db or "path" in seed.options for seed in seeds):
+            raise config.error("a Redis Cluster has only database 0, over TCP.")
+        return Cluster(seeds)
+    if len(locations) != 1:
+        raise config.error(
+            'LOCATION must name one server. For several, set OPTIONS {"CLUSTER": True}'
+            " or use RedlockBackend."
+        )
+    if sentinels is not None:
+        watchers = _sentinels(config, sentinels, options.pop("sentinel_kwargs", None))
+        primary = endpoint_for(config, locations[0], options)
+        # Unlike a host's name, a service's is case-sensitive.
+        service = (
+            urlsplit(str(locations[0])).netloc.rpartition("@")[2].partition(":")[0]
+        )
+        if not service:
+            raise config.error("LOCATION must name the service: redis://mymaster/2.")
+        return Sentinel(service, primary, watchers)
+    pool: Any = _pool_of_cache(config, locations[0])
+    if isinstance(pool, redis.SentinelConnectionPool):
+        clients = pool.sentinel_manager.sentinels
+        return Sentinel(
+            pool.service_name,
+            _accepted(config, Endpoint.of_pool(pool).having(options)),
+            [Endpoint.of_pool(client.connection_pool) for client in clients],
+        )
+    return Node(endpoint_for(config, locations[0], options))
+
+
+def _sentinels(config: BackendConfig, addresses: Any, options: Any) -> list[Endpoint]:
     try:
-        connection_to(pool, 1)
-    except (TypeError, redis.RedisError) as error:
+        options = {key.lower(): value for key, value in (options or {}).items()}
+        clients = [redis.Redis(host, int(port), **options) for host, port in addresses]
+    except (AttributeError, TypeError, ValueError, redis.RedisError):
+        clients = []
+    if not clients:
+        raise config.error(
+            "SENTINELS must be a list of (host, port), and SENTINEL_KWARGS a dict of"
+            " arguments for redis.Redis."
+        )
+    return [_accepted(config, Endpoint.of_pool(c.connection_pool)) for c in clients]
+
+
+def _accepted(config: BackendConfig, endpoint: Endpoint) -> Endpoint:
+    try:
+        endpoint.connection(1)
+        str(endpoint)
+    except (TypeError, ValueError, redis.RedisError) as error:
         raise config.error(
             f"redis-py does not accept these OPTIONS: {error}."
+            " The ssl_ options need a rediss:// URL."
         ) from None
-    return pool
+    return endpoint
 
 
-def _pool_of_cache(config: BackendConfig, alias: str) -> redis.ConnectionPool:
+def _pool_of_cache(config: BackendConfig, alias: object) -> redis.ConnectionPool | None:
+    """Return a cache's pool, of which only the connection settings are used."""
+    if not isinstance(alias, str) or alias not in settings.CACHES:
+        return None
     cache: Any = caches.create_connection(alias)
-    client = getattr(cache, "client", None) or getattr(cache, "_cache", None)
     try:
-        pool: redis.ConnectionPool = client.get_client(write=True).connection_pool  # type: ignore[union-attr]
-    except (AttributeError, NotImplementedError, TypeError):
+        client = getattr(cache, "client", None) or cache._cache
+        pool: redis.ConnectionPool = client.get_client(write=True).connection_pool
+    except (AttributeError, ImportError, NotImplementedError, TypeError, ValueError):
         raise config.error(
             f"the cache {alias!r} is not one Redis server, so it cannot exclude other"
             " processes. Set LOCATION to a Redis URL."
         ) from None
     return pool
-
-
-def connection_to(pool: redis.ConnectionPool, patience: float) -> Any:
-    """Return a new connection like the pool's, but prompt and without retries."""
-    inherited = {
-        key: value
-        for key, value in pool.connection_kwargs.items()
-        if not key.startswith(("maint_notifications", "orig_"))
-    }
-    return pool.connection_class(
-        **inherited
-        | {
-            "protocol": 2,
-            "socket_timeout": patience,
-            "socket_connect_timeout": patience,
-            "retry": Retry(NoBackoff(), 0),
-            "health_check_interval": 0,
-        }
-    )
-
-
-def describe(pool: redis.ConnectionPool) -> str:
-    """Return where a pool leads, without its secrets."""
-    options = pool.connection_kwargs
-    if "path" in options:
-        return f"unix://{options['path']}?db={options.get('db', 0)}"
-    secure = issubclass(pool.connection_class, redis.SSLConnection)
-    return (
-        f"{'rediss' if secure else 'redis'}://{options.get('host', 'localhost')}"
-        f":{options.get('port', 6379)}/{options.get('db', 0)}"
-    )
-
-
-def node_for(pool: redis.ConnectionPool) -> Node:
-    return Node(lambda patience: connection_to(pool, patience))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from binascii import crc32
+from collections.abc import Sequence
 from importlib.resources import files
+from typing import Any
 from urllib.parse import quote
 
 from django_distlock.keys import to_bytes
@@ -15,11 +17,29 @@ SHA = hashlib.sha1(SOURCE, usedforsecurity=False).hexdigest().encode()
 #: Names are spread over this many Cluster hash tags. It is stored state.
 TAGS = 64
 
+#: Commands sent before their replies are read, and keys asked of one SCAN.
+BATCH = 1000
+#: The script's answers. A waiter's is negative.
+GONE, HELD = 0, 1
+#: What a lock's key holds once an exclusive holder has company.
+COUNTED = b"*c"
+
 Command = tuple[bytes | str | int, ...]
 
 
 def script(key: bytes, *arguments: bytes | str | int) -> Command:
     return (b"EVALSHA", SHA, b"1", key, *arguments)
+
+
+def after_repeat(commands: Sequence[Command], replies: list[Any]) -> list[Any]:
+    """Correct the replies to commands that the same server may have run before.
+
+    A release that finds nothing then does not show that the lock had been lost.
+    """
+    return [
+        HELD if reply == GONE and command[4:5] == (b"release",) else reply
+        for command, reply in zip(commands, replies, strict=True)
+    ]
 
 
 class Keys:
@@ -38,3 +58,6 @@ class Keys:
         """Return a key that many names share, as far as their slots allow."""
         stem = lock[: lock.index(b"}") + 2] if same_slot else self.root
         return stem + suffix.encode()
+
+    def scan(self, cursor: bytes) -> Command:
+        return (b"SCAN", cursor, b"MATCH", self.pattern, b"COUNT", BATCH)

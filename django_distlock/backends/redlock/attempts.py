@@ -1,0 +1,30 @@
+"""One try of a claim for a majority."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from django_distlock.backends.claims import Claim
+from django_distlock.backends.redis.script import Command, script
+from django_distlock.process import this_process
+
+
+class Attempt:
+    """A claim that gives its votes back goes on under a new id.
+
+    So a release that a slow server runs late cannot undo a vote counted since.
+    """
+
+    #: The attempt before, until this one is known to have replaced it.
+    earlier: Attempt | None = None
+    #: Set when a server says that it has chosen the claim.
+    called = False
+
+    def __init__(self, claim: Claim, key: bytes) -> None:
+        self.key = key
+        self.id = f"{claim.id}.{next(this_process.serials):x}"
+        self.note = self.id.encode() + claim.note()[len(claim.id) :]
+        self.born = monotonic()
+
+    def release(self) -> Command:
+        return script(self.key, b"release", self.id)

@@ -1,0 +1,267 @@
+"""The backend interface, as votes.
+
+Each server keeps a queue of its own, and a claim holds its lock while a majority
+of them say so. A waiter takes one ticket for all the queues. Whoever has some votes
+but too few gives them back and keeps its ticket, so the earliest collects them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from django_distlock.backends.claims import Claim, read_note
+from django_distlock.backends.redis.base import ScriptBackend, batches
+from django_distlock.backends.redis.node import Node
+from django_distlock.backends.redis.script import GONE, HELD, Command, script
+from django_distlock.backends.redlock.attempts import Attempt
+from django_distlock.backends.redlock.convoy import Batches, Replies
+from django_distlock.backends.redlock.quorum import Quorum, claim_id
+from django_distlock.conf import BackendConfig
+from django_distlock.records import LockRecord
+from django_distlock.waiting import Pause, backoff
+
+#: The share of a lease that is not relied on, as clocks run at different rates.
+DRIFT = 0.01
+#: Ahead of every waiter's ticket.
+FRONT = 0
+
+
+class RedlockBackend(ScriptBackend):
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self.quorum = Quorum(config)
+        self.members = self.quorum.members
+        self.majority = self.quorum.majority
+        self.endpoints = [member.endpoint for member in self.members]
+        self.location = ", ".join(map(str, self.members))
+        self.validity = self.lease * (1 - DRIFT)
+
+    def _ask(self, commands: Sequence[Command], patience: float) -> Replies:
+        return self._ask_each(dict.fromkeys(self.members, commands), patience)
+
+    def _ask_each(self, commands: Batches, patience: float) -> Replies:
+        try:
+            return self.quorum.ask(commands, patience)
+        except OSError as error:
+            raise self.unavailable(error) from error
+
+    def _poll(self, commands: Sequence[Command], patience: float) -> list[Any]:
+        """Return, for each command, the answers of the servers that gave one."""
+        return list(zip(*self._ask(commands, patience).values(), strict=True))
+
+    def take(self, claims: Sequence[Claim]) -> None:
+        commands = []
+        for claim in claims:
+            attempt = claim.state = Attempt(claim, self.keys.lock(claim.name))
+            commands.append(self._attempt(claim, attempt.key, attempt.id, attempt.note))
+        sent = monotonic()
+        won = 0
+        for answers in self._poll(commands, self.patience_for(claims[0])):
+            note = claims[won].state.note
+            ayes = answers.count(None) + answers.count(HELD) + answers.count(note)
+            if ayes < self.majority:
+                break
+            won += 1
+        won = self._count_with_room(claims[:won])
+        for claim in claims[:won]:
+            claim.grant(sent, self.validity)
+        if surplus := claims[won + 1 :]:
+            self.release(surplus)
+            for claim in surplus:
+                claim.state = None
+
+    def _count_with_room(self, claims: Sequence[Claim]) -> int:
+        """Return how many claims, each with a majority, may go in before one may not.
+
+        Three servers that each admit two have votes for three holders. So a
+        semaphore reads back who else may have a majority: of any that get theirs
+        at the same time, the last sees all the others.
+        """
+        if not claims or claims[0].limit == 1:
+            return len(claims)
+        commands = [script(claim.state.key, b"list", b"holders") for claim in claims]
+        for index, queues in enumerate(
+            self._poll(commands, self.patience_for(claims[0]))
+        ):
+            claim = claims[index]
+            others = sum(
+                held and claim_id(note) != claim.id.encode()
+                for note, held in self.quorum.merge(queues)
+            )
+            if others >= claim.limit:
+                return index
+        return len(claims)
+
+    def wait(self, claim: Claim) -> Iterator[Pause]:
+        key = claim.state.key
+        address = self._inbox(claim, key)
+        (last,) = self._poll([script(key, b"ticket", b"")], self.patience_for(claim))
+        ticket = max(last) + 1
+        look_again, has_votes = 0.0, True  # take() may have got some.
+        gaps = backoff(0.002, min(0.1, self.lease / 4))
+        with self.inboxes.join(address, claim) as inbox:
+            while claim.waiting:
+                if (sent := monotonic()) < look_again and not claim.state.called:
+                    nodes = [member for member in self.members if not member.fault]
+                    seconds = look_again - sent
+                    yield from self.inboxes.listen(inbox, claim, nodes, seconds)
+                    continue
+                answers = self._queue(claim, address, ticket, anew=has_votes)
+                votes = answers.count(HELD)
+                if votes >= self.majority and self._count_with_room([claim]):
+                    claim.grant(sent, self.validity)
+                has_votes = votes > 0
+                # No server says when an earlier ticket needs the votes that it has.
+                gap = next(gaps) if has_votes else self._until_next_look(max(answers))
+                look_again = monotonic() + gap
+
+    def _queue(self, claim: Claim, inbox: bytes, ticket: int, *, anew: bool) -> Any:
+        """Join or stay in every queue, giving up all votes if ``anew``."""
+        attempt: Attempt = claim.state
+        if anew:
+            attempt = Attempt(claim, attempt.key)
+            attempt.earlier, claim.state = claim.state, attempt
+        attempt.called = False
+        command = self._claim(attempt, inbox, ticket)
+        if not (earlier := attempt.earlier):
+            return self._poll([command], self.patience_for(claim))[0]
+        replies: Replies = {}
+        try:
+            replies = self._ask([(*command, earlier.id)], self.patience_for(claim))
+        finally:
+            self._owe([earlier], replies)
+        attempt.earlier = None
+        return [answer for (answer,) in replies.values()]
+
+    def _claim(self, attempt: Attempt, inbox: bytes, ticket: int) -> Command:
+        lease, note = self.milliseconds, attempt.note
+        return script(attempt.key, b"claim", attempt.id, lease, note, inbox, ticket)
+
+    def _chosen(self, claim: Claim) -> None:
+        if attempt := claim.state:
+            attempt.called = True
+
+    def renew(self, claims: Sequence[Claim]) -> None:
+        # A waiter renews itself, each time that it looks.
+        for batch in batches([claim for claim in claims if claim.granted]):
+            lease = self.milliseconds
+            commands = [script(c.state.key, b"renew", c.state.id, lease) for c in batch]
+            sent = monotonic()
+            replies = self._ask(commands, self.patience)
+            for claim, *answers in zip(batch, *replies.values(), strict=True):
+                if (votes := answers.count(HELD)) >= self.majority:
+                    claim.confirm(sent, self.validity)
+                elif not self.quorum.possible(votes, len(answers)):
+                    claim.lose()
+            self._spread(batch, replies)
+
+    def _spread(self, claims: Sequence[Claim], replies: Replies) -> None:
+        """Ask for the votes that holders lack, so that they can spare another."""
+        commands: Batches = {}
+        wanting = set()
+        for member, answers in replies.items():
+            if lacking := [
+                claim
+                for claim, answer in zip(claims, answers, strict=True)
+                if answer != HELD and not (claim.lost or claim.closed)
+            ]:
+                commands[member] = [self._claim(c.state, b"", FRONT) for c in lacking]
+                wanting.update(lacking)
+        if wanting:
+            idle: Batches = {member: [(b"PING",)] for member in self.members}
+            self._ask_each(idle | commands, self.patience)
+            if overtaken := [claim for claim in wanting if claim.closed]:
+                self.release(overtaken)
+
+    def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
+        attempts = [claim.state for claim in claims]
+        attempts += [attempt.earlier for attempt in attempts if attempt.earlier]
+        replies: Replies = {}
+        try:
+            replies = self._ask([a.release() for a in attempts], self.patience)
+        finally:
+            self._owe(attempts, replies)
+        return [
+            claim
+            for claim, *found in zip(claims, *replies.values(), strict=False)
+            if GONE in found and not self.quorum.possible(sum(found), len(found))
+        ]
+
+    def _owe(self, attempts: list[Attempt], replies: Replies) -> None:
+        """Have attempts released later where a request may yet land, or was missed."""
+        born = min(attempt.born for attempt in attempts)
+        for member in self.members:
+            doubt = member.last_missed if member in replies else member.last_sent
+            if doubt >= born:
+                releases = [attempt.release() for attempt in attempts]
+                member.owe(releases, monotonic() + 2 * self.lease)
+
+    def token(self, claim: Claim) -> int | None:
+        key = claim.state.key
+        draw = script(key, b"token", claim.state.id, self._counter(key))
+        for _ in range(2):
+            (tokens,) = self._poll([draw], self.patience)
+            token: int = max(tokens)
+            # Once a majority has counted this far, every later majority knows.
+            (tokens,) = self._poll([(*draw, token)], self.patience)
+            votes = len(tokens) - tokens.count(GONE)
+            if token and votes >= self.majority:
+                return token
+            if not self.quorum.possible(votes, len(tokens)):
+                return None
+            self.renew([claim])
+        raise self.unavailable("too few of the servers that have the lock answered")
+
+    def _primaries(self) -> list[Node]:
+        return [member for member in self.members if not member.fault]
+
+    def _scan(self) -> Iterator[bytes]:
+        # A majority that has been read to the end has seen every claim that counts.
+        cursors, finished = dict.fromkeys(self.members, b"0"), set[Node]()
+        while len(finished) < self.majority:
+            scans: Batches = {m: [self.keys.scan(at)] for m, at in cursors.items()}
+            for member, (page,) in self._ask_each(scans, self.patience).items():
+                cursors[member], keys = page
+                yield from keys
+                if cursors[member] == b"0":
+                    finished.add(member)
+
+    def _list(self, keys: Sequence[bytes], whom: bytes) -> list[LockRecord]:
+        commands = [script(key, b"list", whom) for key in keys]
+        return [
+            replace(read_note(note, self.alias, held=held), id=claim_id(note).decode())
+            for queues in self._poll(commands, self.patience)
+            for note, held in self.quorum.merge(queues)
+        ]
+
+    def force(self, record: LockRecord) -> bool:
+        key = self.keys.lock(record.name)
+        (queues,) = self._poll([script(key, b"list", b"all")], self.patience)
+        ids = {
+            note.partition(b"\0")[0]
+            for holders, waiters in queues
+            for note in (*holders, *waiters)
+            if claim_id(note) == record.id.encode()
+        }
+        if ids:
+            self._ask([script(key, b"release", id_) for id_ in ids], self.patience)
+        return bool(ids)
+
+    def ping(self) -> None:
+        self._ask([(b"PING",)], self.patience)
+
+    def publish(self, claims: Sequence[Claim]) -> None:
+        for member in self.members:
+            member.catch_up(self.errand_patience)
+
+    def rest(self) -> None:
+        self.quorum.close_idle(keep=1)
+
+    def close(self) -> None:
+        self.quorum.close_idle()
+
+    def after_fork_in_child(self) -> None:
+        self.quorum.disown()

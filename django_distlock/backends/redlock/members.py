@@ -1,0 +1,86 @@
+"""One server of a Redlock, and what this process knows of its health."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from time import monotonic
+
+from django_distlock.backends.redis.endpoints import Endpoint
+from django_distlock.backends.redis.locations import endpoint_for, options_of, split
+from django_distlock.backends.redis.node import Node
+from django_distlock.backends.redis.script import BATCH, Command
+from django_distlock.backends.redis.wire import Wire
+from django_distlock.conf import BackendConfig
+
+#: Seconds that connecting may take while the other servers would do.
+QUICK = 0.1
+#: Seconds between the keeper's tries to reach a server that is out.
+RETRY_EVERY = 1.0
+
+
+class Member(Node):
+    """While it is out, callers turn to it only if they have no majority without."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        #: Why it is out, if it is.
+        self.fault: str | None = None
+        self.quick = QUICK
+        #: When it was last sent a batch, and last left with one unanswered.
+        self.last_sent = self.last_missed = -math.inf
+        #: Releases that it may have missed, and when each no longer matters.
+        self._owed: deque[tuple[float, Command]] = deque()
+        self._next_try = 0.0
+
+    def lend(self, patience: float) -> Wire:
+        return super().lend(min(patience, self.quick))
+
+    def failed(self, error: OSError) -> None:
+        self.fault = str(error) or type(error).__name__
+
+    def owe(self, releases: Iterable[Command], until: float) -> None:
+        self._owed.extend((until, command) for command in releases)
+
+    def catch_up(self, patience: float) -> None:
+        """Try the server if it is out, and send it the releases that it is owed."""
+        now = monotonic()
+        while self._owed and self._owed[0][0] < now:
+            self._owed.popleft()
+        if now < self._next_try or not (self.fault or self._owed):
+            return
+        try:
+            if self.fault:
+                self.close_idle()  # To learn how long connecting takes.
+                self.call([(b"PING",)], patience)
+                self.quick = max(QUICK, 2 * (monotonic() - now))
+            while self._owed and monotonic() < now + patience:
+                some = [self._owed[n][1] for n in range(min(len(self._owed), BATCH))]
+                self.call(some, patience)
+                for _ in some:
+                    self._owed.popleft()
+        except OSError as error:
+            self.failed(error)
+            self._next_try = monotonic() + RETRY_EVERY
+        else:
+            self.fault = None
+
+
+def members_for(config: BackendConfig) -> list[Member]:
+    locations = split(config.location)
+    if len(locations) < 3:
+        raise config.error(
+            "LOCATION must list the URLs of three or five independent Redis servers."
+            " For one server, use RedisBackend."
+        )
+    options, members = options_of(config), dict[object, Member]()
+    for location in locations:
+        member = Member(endpoint_for(config, location, options))
+        if (twin := members.setdefault(member.endpoint.server, member)) is not member:
+            raise config.error(same_server(twin, member))
+    return list(members.values())
+
+
+def same_server(one: Member, other: Member) -> str:
+    return f"{one} and {other} are the same server, which would get two votes."
