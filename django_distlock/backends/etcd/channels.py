@@ -1,0 +1,98 @@
+"""From settings to a gRPC channel."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from django_distlock.backends.etcd.api import AUTHENTICATE, Method
+from django_distlock.backends.ordered.attempts import Refusal
+from django_distlock.backends.ordered.endpoints import Endpoints, read_endpoints
+from django_distlock.conf import BackendConfig
+
+PORT = 2379
+SCHEMES = {"http": False, "https": True, "etcd": False, "etcds": True}
+#: As etcd3 names them, in the order that gRPC takes them.
+FILES = ("ca_cert", "cert_key", "cert_cert")
+GRPC_OPTIONS = {
+    # Or a forked child would be given its parent's connection.
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.enable_retries": 0,
+    "grpc.enable_http_proxy": 0,
+    "grpc.max_receive_message_length": -1,
+}
+
+
+def read_settings(config: BackendConfig) -> Endpoints:
+    endpoints = read_endpoints(config, PORT, SCHEMES, [*FILES, "grpc_options"])
+    options = endpoints.options
+    files = [key for key in FILES if key in options]
+    for key in files:
+        if not isinstance(options[key], str | os.PathLike):
+            raise config.error(f"OPTIONS[{key!r}] must be the path of a PEM file.")
+    if ("cert_key" in files) != ("cert_cert" in files):
+        raise config.error("OPTIONS must have both cert_cert and cert_key, or neither.")
+    if files and endpoints.secure is False:
+        raise config.error("LOCATION's scheme and OPTIONS disagree on using TLS.")
+    try:
+        extra = options["grpc_options"] = dict(options.get("grpc_options", ()))
+    except (TypeError, ValueError):
+        extra = {None: None}
+    if not all(type(k) is str and isinstance(v, str | int) for k, v in extra.items()):
+        raise config.error("OPTIONS['grpc_options'] must map names to str or int.")
+    return endpoints
+
+
+class Channel:
+    """A connection to one member, which gRPC makes on first use."""
+
+    #: Sent with each request: a member without a leader then says so at once.
+    metadata: tuple[tuple[str, str], ...] = (("hasleader", "true"),)
+    logged_in = False
+    closed = False
+
+    def __init__(self, server: str, endpoints: Endpoints) -> None:
+        _suit_gevent()
+        self.server = server
+        options = list((GRPC_OPTIONS | endpoints.options["grpc_options"]).items())
+        paths = [endpoints.options.get(key) for key in FILES]
+        target = f"dns:///{server}"  # A host may well be named "unix".
+        if endpoints.secure or any(paths):
+            try:
+                pems = [Path(path).read_bytes() if path else None for path in paths]
+            except OSError as error:
+                # Without the path, in case a key itself was given for one.
+                raise Refusal(f"a TLS file cannot be read: {error.strerror}") from None
+            credentials = grpc.ssl_channel_credentials(*pems)
+            self.grpc = grpc.secure_channel(target, credentials, options)
+        else:
+            self.grpc = grpc.insecure_channel(target, options)
+        self._stubs: dict[Method, Any] = {}
+
+    def call(self, method: Method, request: Any, seconds: float) -> Any:
+        if method not in self._stubs:
+            self._stubs[method] = method.bind(self.grpc.unary_unary)
+        # etcd turns down even a login that comes with an expired token.
+        metadata = Channel.metadata if method is AUTHENTICATE else self.metadata
+        return self._stubs[method](request, seconds, metadata)
+
+    def use_token(self, token: str) -> None:
+        self.metadata = Channel.metadata + ((("token", token),) if token else ())
+        self.logged_in = True
+
+    def close(self) -> None:
+        self.closed = True
+        self.grpc.close()
+
+
+def _suit_gevent() -> None:
+    """Have gRPC yield to other greenlets, where threads have become such."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
+        from grpc.experimental.gevent import init_gevent
+
+        init_gevent()

@@ -1,0 +1,163 @@
+"""Requests to an etcd cluster: failover, logging in, and standing still for a fork.
+
+etcd3's own client has none of the three.
+"""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, TypeVar
+
+import grpc
+
+from django_distlock.backends.etcd.api import AUTHENTICATE, Method
+from django_distlock.backends.etcd.channels import Channel
+from django_distlock.backends.etcd.stream import Stream
+from django_distlock.backends.ordered.attempts import Attempt, Refusal, Setback
+from django_distlock.backends.ordered.endpoints import Endpoints
+from django_distlock.backends.ordered.watches import Watches
+from django_distlock.pool import release_own
+
+Code = grpc.StatusCode
+PASSING = {
+    Code.CANCELLED,
+    Code.DEADLINE_EXCEEDED,
+    Code.INTERNAL,
+    Code.UNAVAILABLE,
+    Code.UNKNOWN,
+}
+STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "name is empty")
+
+R = TypeVar("R")
+
+
+class LeaseGone(Setback):
+    """A key was to be tied to a lease that has ended."""
+
+
+class Client:
+    def __init__(
+        self, name: str, endpoints: Endpoints, patience: float, watches: Watches
+    ) -> None:
+        self._name = name
+        self._endpoints = endpoints
+        self._watches = watches
+        self._patience = patience
+        # With members to spare, a silent one must leave time to try the next.
+        self._longest_try = patience / 2 if len(endpoints.servers) > 1 else patience
+        self._turn = random.SystemRandom().randrange(len(endpoints.servers))
+        self._channel: Channel | None = None
+        self._stream: Stream | None = None
+        self._stream_mutex = threading.Lock()
+        #: Held to open a channel, and across a fork.
+        self._gate = threading.RLock()
+        #: The threads that are inside gRPC.
+        self._inside: set[int] = set()
+
+    def call(self, method: Method, request: Any, attempt: Attempt) -> Any:
+        return self._use(
+            lambda channel, seconds: channel.call(method, request, seconds), attempt
+        )
+
+    def watch(self, keys: list[str], attempt: Attempt) -> Stream:
+        """Return the stream on which the keys are watched from now on."""
+
+        def watch(channel: Channel, seconds: float) -> Stream:
+            with self._stream_mutex:
+                if self._stream is None or self._stream.over:
+                    self._stream = Stream(self._name, channel, self._watches)
+                stream = self._stream
+            if not stream.watch(keys, seconds):
+                # A stream keeps the token that it began with, and that may expire.
+                channel.logged_in = False
+                stream.cancel()
+                raise Setback(stream.problem)
+            return stream
+
+        return self._use(watch, attempt)
+
+    def _use(self, action: Callable[[Channel, float], R], attempt: Attempt) -> R:
+        me, channel = threading.get_ident(), None
+        try:
+            with self._gate:
+                self._inside.add(me)
+                if self._channel is None or self._channel.closed:
+                    servers = self._endpoints.servers
+                    server = servers[self._turn % len(servers)]
+                    self._channel = Channel(server, self._endpoints)
+                channel = self._channel
+            if self._endpoints.user and not channel.logged_in:
+                self._log_in(channel, attempt)
+            return action(channel, min(attempt.remaining(), self._longest_try))
+        except grpc.RpcError as error:
+            assert channel
+            raise self._explain(error, channel, attempt) from None
+        except (Refusal, Setback):
+            raise
+        except BaseException as error:
+            if channel and channel.closed and isinstance(error, ValueError):
+                raise Setback("the connection was closed") from None
+            if channel:  # An interrupt may have left gRPC's own locks held.
+                channel.close()
+            raise
+        finally:
+            self._inside.discard(me)
+
+    def _log_in(self, channel: Channel, attempt: Attempt) -> None:
+        request = AUTHENTICATE.request(
+            name=self._endpoints.user, password=self._endpoints.password
+        )
+        seconds = min(attempt.remaining(), self._longest_try)
+        try:
+            channel.use_token(channel.call(AUTHENTICATE, request, seconds).token)
+        except grpc.RpcError as error:
+            # So that clients can get their passwords before the server asks for any.
+            if "authentication is not enabled" not in str(error.details()):
+                raise
+            channel.use_token("")
+
+    def _explain(
+        self, error: grpc.RpcError, channel: Channel, attempt: Attempt
+    ) -> Exception:
+        code, details = error.code(), error.details() or error.code().name
+        if "requested lease not found" in details:
+            return LeaseGone(details)
+        if self._endpoints.user and any(text in details for text in STALE_TOKEN):
+            channel.logged_in = False
+            return Setback(details)
+        if "too many requests" in details:
+            return Setback(details)
+        if code not in PASSING:
+            return Refusal(details)
+        if not channel.closed:
+            # A new channel, too, has none of the old one's back-off to sit out.
+            self._turn = self._endpoints.servers.index(channel.server) + 1
+            channel.close()
+        attempt.unreachable += code == Code.UNAVAILABLE and "etcdserver" not in details
+        if attempt.unreachable > len(self._endpoints.servers):
+            return Refusal(details)
+        silent = code == Code.DEADLINE_EXCEEDED
+        return Setback("the server did not answer in time" if silent else details)
+
+    def close(self) -> None:
+        channel, stream = self._channel, self._stream
+        self._channel = self._stream = None
+        if channel:
+            channel.close()
+        if stream:
+            stream.join(self._patience)
+
+    def suspend(self) -> None:
+        """Get all threads out of gRPC, which can crash a child forked meanwhile."""
+        self._gate.acquire()
+        deadline = monotonic() + self._patience
+        while self._inside - {threading.get_ident()} and monotonic() < deadline:
+            time.sleep(0.001)
+        self.close()
+
+    def resume(self) -> None:
+        release_own([self._gate])

@@ -1,0 +1,1 @@
+"""What ZooKeeper and etcd share: ordered keys, and watches on their deletion."""

@@ -1,0 +1,28 @@
+"""Trying a request again, while a connection or a leader is being replaced."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+
+class Setback(Exception):
+    """The store gave no answer, though it may on another try."""
+
+
+class Refusal(Exception):
+    """The store cannot be used, and another try would not change that."""
+
+
+class Attempt:
+    """The tries at one step, under one deadline."""
+
+    #: Whether an earlier try may have reached the store.
+    repeated = False
+    #: How many tries found nobody listening.
+    unreachable = 0
+
+    def __init__(self, patience: float) -> None:
+        self.deadline = monotonic() + patience
+
+    def remaining(self) -> float:
+        return max(0.0, self.deadline - monotonic())

@@ -1,0 +1,106 @@
+"""From LOCATION and OPTIONS to servers and credentials.
+
+No error repeats a value: a mistyped one may hold a password anywhere.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from django_distlock.conf import BackendConfig
+
+GAP = re.compile(r"[\s,;]+")
+GAP_BEFORE_SCHEME = re.compile(r"[\s,;]+(?=[\w+]+://)")
+ENTRY = re.compile(r"(?:(?P<scheme>[\w+]+)://)?(?:(?P<login>[^@]*)@)?(?P<rest>[^@]*)")
+SERVER = re.compile(
+    r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>\d{1,5}))?"
+    r"(?P<path>(?:/+(?!\.\.?(?:/|$))[\w.:=+~-]+)*)/*",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    #: Each as ``host:port``.
+    servers: tuple[str, ...]
+    #: What all keys begin with: empty, or like ``/apps/shop``.
+    path: str
+    #: What the scheme says of TLS, or ``None`` if there is none.
+    secure: bool | None
+    user: str | None
+    password: str = field(repr=False)
+    #: OPTIONS, in lower case and without the two above.
+    options: dict[str, Any] = field(repr=False)
+
+    def __str__(self) -> str:
+        return ",".join(self.servers) + self.path
+
+
+def read_endpoints(
+    config: BackendConfig,
+    port: int,
+    schemes: Mapping[str, bool],
+    option_names: Collection[str],
+) -> Endpoints:
+    """Read a backend's settings. ``schemes`` says of each whether it means TLS."""
+    try:
+        return _parse(config, port, schemes, ["user", "password", *option_names])
+    except ValueError as error:
+        raise config.error(str(error)) from None
+
+
+def _parse(
+    config: BackendConfig, port: int, schemes: Mapping[str, bool], known: list[str]
+) -> Endpoints:
+    malformed = ValueError(
+        f'LOCATION must list servers, like "10.0.0.1:{port},10.0.0.2:{port}". It may'
+        " begin with user:password@ (percent-encode an @ in either) and end in a /path."
+    )
+    listed = config.location
+    items = listed if isinstance(listed, list | tuple) else [listed]
+    if not all(isinstance(item, str) for item in items):
+        raise malformed
+    servers, paths, secure, logins = [], set(), set(), set()
+    for text in (part for item in items for part in GAP_BEFORE_SCHEME.split(item)):
+        if not (entry := ENTRY.fullmatch(text.strip())):
+            raise malformed
+        if scheme := entry["scheme"]:
+            if scheme.lower() not in schemes:
+                raise ValueError(f"LOCATION's scheme must be one of {list(schemes)}.")
+            secure.add(schemes[scheme.lower()])
+        if entry["login"]:
+            user, _, password = entry["login"].partition(":")
+            logins.add((unquote(user), unquote(password)))
+        for address in filter(None, GAP.split(entry["rest"])):
+            server = SERVER.fullmatch(address)
+            if not server or not 0 < int(server["port"] or port) < 65536:
+                raise malformed
+            servers.append(f"{server['host'].lower()}:{int(server['port'] or port)}")
+            if server["path"]:
+                paths.add(re.sub("/+", "/", server["path"]))
+    if not servers:
+        raise malformed
+    if max(len(paths), len(secure), len(logins)) > 1:
+        raise ValueError("LOCATION's servers must agree on scheme, user and path.")
+    options = {str(key).strip().lower(): v for key, v in config.options.items()}
+    if unknown := sorted(options.keys() - known):
+        raise ValueError(f"unknown OPTIONS {unknown}. The keys are {known}.")
+    options = {key: value for key, value in options.items() if value not in (None, "")}
+    user, password = next(iter(logins), ("", ""))
+    user, password = options.pop("user", user), options.pop("password", password)
+    if not (isinstance(user, str) and isinstance(password, str)):
+        raise ValueError("user and password must be strings.")
+    if bool(user) != bool(password):
+        raise ValueError("give both a user and a password, or neither.")
+    return Endpoints(
+        servers=tuple(dict.fromkeys(servers)),
+        path=next(iter(paths), ""),
+        secure=next(iter(secure), None),
+        user=user or None,
+        password=password,
+        options=options,
+    )

@@ -1,0 +1,5 @@
+"""Locks in ZooKeeper, through kazoo."""
+
+from django_distlock.backends.zookeeper.backend import ZooKeeperBackend
+
+__all__ = ["ZooKeeperBackend"]

@@ -1,0 +1,264 @@
+"""Claims as ephemeral sequential nodes, under a container node per name."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from django.core import checks
+from kazoo.exceptions import NoNodeError
+from kazoo.protocol import serialization as wire
+from kazoo.protocol.states import EventType
+
+from django_distlock.backends.claims import Claim
+from django_distlock.backends.ordered.attempts import Attempt
+from django_distlock.backends.ordered.backend import OrderedBackend, Place, batches
+from django_distlock.backends.zookeeper.options import read_settings
+from django_distlock.backends.zookeeper.requests import (
+    ANY_VERSION,
+    CONTAINER,
+    EPHEMERAL_SEQUENTIAL,
+    PERSISTENT,
+    Reads,
+    Writes,
+)
+from django_distlock.backends.zookeeper.session import Session
+from django_distlock.conf import BackendConfig
+
+#: A folder's counter has 32 bits. From here on it repeats itself, or goes negative.
+LAST_SEQUENCE = 2**31 - 1
+
+
+def failed(result: object) -> bool:
+    return isinstance(result, Exception)
+
+
+def sequence(key: str) -> int:
+    return int(key.rpartition("_")[2])
+
+
+class ZooKeeperBackend(OrderedBackend):
+    def __init__(self, config: BackendConfig) -> None:
+        endpoints, self._options = read_settings(config)
+        super().__init__(config, endpoints)
+        self._acl = self._options["default_acl"]
+        self._session: Session | None = None
+        self._mutex = threading.Lock()
+        #: Folders that others were in a moment ago, and so need not be created.
+        self._crowded: deque[str] = deque(maxlen=32)
+
+    def session(self) -> Session:
+        with self._mutex:
+            if self._session is None or self._session.over:
+                name = f"distlock-zookeeper-{self.alias}"
+                session = Session(name, self._options, self.patience, self._adopt_lease)
+                session.open()
+                self._session = session
+            return self._session
+
+    def _adopt_lease(self, granted: float) -> None:
+        self.lease = granted
+
+    def enqueue(self, claims: Sequence[Claim], attempt: Attempt) -> list[list[str]]:
+        places: list[Place] = [claim.state for claim in claims]
+        if attempt.repeated:
+            for place in places:
+                place.key = ""
+            self.remove(places, attempt)  # Or a claim would wait behind itself.
+        session = self.session()
+        session.await_server(attempt)
+        sent, nodes = monotonic(), {}
+        for claim, place in zip(claims, places, strict=True):
+            place.session = session
+            nodes[place] = self._create(place.stem, EPHEMERAL_SEQUENTIAL, claim.note())
+        if places[0].folder not in self._crowded:
+            self._found(session, nodes, [places], attempt)
+        queues = self._join(session, nodes, attempt)
+        for claim in claims:
+            claim.confirm(sent, session.lease)
+        return queues
+
+    def _create(self, path: str, flags: int, data: bytes = b"") -> Any:
+        return wire.Create(path, data, self._acl, flags)
+
+    def _found(
+        self,
+        session: Session,
+        nodes: dict[Place, Any],
+        groups: Sequence[Sequence[Place]],
+        attempt: Attempt,
+    ) -> None:
+        """Create nodes along with their folders, each group all or none."""
+        requests = [
+            Writes(
+                [self._create(place.folder, CONTAINER) for place in group]
+                + [nodes[place] for place in group]
+            )
+            for group in groups
+        ]
+        answers = session.ask(requests, attempt)
+        for group, results in zip(groups, answers, strict=True):
+            if not failed(results[0]):
+                for place, key in zip(group, results[len(group) :], strict=True):
+                    place.key, place.alone = key, True
+        if isinstance(answers[0][0], NoNodeError):
+            parts = self.root.split("/")
+            paths = ["/".join(parts[: end + 1]) for end in range(1, len(parts))]
+            # An ancestor that exists may well be one that we could not create.
+            stats = session.ask([wire.Exists(path, None) for path in paths], attempt)
+            missing = [p for p, stat in zip(paths, stats, strict=True) if not stat]
+            session.ask([self._create(path, PERSISTENT) for path in missing], attempt)
+
+    def _join(
+        self, session: Session, nodes: dict[Place, Any], attempt: Attempt
+    ) -> list[list[str]]:
+        """Create the nodes that are still missing, in folders that come and go."""
+        queues = {}
+        while late := [place for place in nodes if not place.key]:
+            listing = Reads([wire.GetChildren(place.folder, None) for place in late])
+            *keys, lists = session.ask([*map(nodes.get, late), listing], attempt)
+            for place, key, names in zip(late, keys, lists, strict=True):
+                if not failed(key):
+                    place.key, place.alone = key, False
+                    queues[place] = self._in_order(place.folder, names, attempt)
+            if homeless := [[place] for place in late if not place.key]:
+                self._crowded.clear()
+                self._found(session, nodes, homeless, attempt)
+        return [queues.get(place, [place.key]) for place in nodes]
+
+    def remove(self, places: Sequence[Place], attempt: Attempt) -> list[Place]:
+        session = self.session()
+        if all(place.alone and place.key for place in places):
+            paths = [place.key for place in places] + [place.folder for place in places]
+            both = Writes([wire.Delete(path, ANY_VERSION) for path in paths])
+            if not failed(session.ask([both], attempt)[0][0]):
+                return []
+        nodes = [(place, place.key) for place in places if place.key]
+        if unnamed := [place for place in places if not place.key]:
+            # The reply that named the node was lost, and this server may lag.
+            session.ask([wire.Sync("/")], attempt)
+            queues = self.read([place.folder for place in unnamed], attempt)
+            for place, queue in zip(unnamed, queues, strict=True):
+                nodes += [(place, key) for key in queue if key.startswith(place.stem)]
+        *results, folders = session.ask(
+            [wire.Delete(key, ANY_VERSION) for _, key in nodes]
+            + [Reads([wire.GetData(place.folder, None) for place in places])],
+            attempt,
+        )
+        empty: list[str] = []
+        for place, found in zip(places, folders, strict=True):
+            if not failed(found):
+                (self._crowded if found[1].numChildren else empty).append(place.folder)
+        session.ask([wire.Delete(folder, ANY_VERSION) for folder in empty], attempt)
+        deleted = {node[0] for node, r in zip(nodes, results, strict=True) if r is True}
+        return [place for place in places if place not in deleted]
+
+    def prolong(self, claims: Sequence[Claim], attempt: Attempt) -> None:
+        session, sent = self.session(), monotonic()
+        live = []
+        for claim in claims:
+            if (place := claim.state) and place.session is session:
+                live.append((claim, place.key))
+            elif place:
+                claim.lose("its ZooKeeper session has ended")
+        if live:
+            # A write, since a server that is cut off from the rest still answers reads.
+            session.ask([Writes([wire.CheckVersion(live[0][1], ANY_VERSION)])], attempt)
+            gone = self.absent([key for _, key in live], attempt)
+            for claim, key in live:
+                if key in gone:
+                    claim.lose()
+                else:
+                    claim.confirm(sent, session.lease)
+
+    def _each(self, kind: Any, paths: Sequence[str], attempt: Attempt) -> list[Any]:
+        requests = [Reads([kind(p, None) for p in batch]) for batch in batches(paths)]
+        answers = self.session().ask(requests, attempt)
+        return [result for answer in answers for result in answer]
+
+    def _existing(self, paths: Sequence[str], attempt: Attempt) -> dict[str, Any]:
+        """Return the data and the stat of each node that exists."""
+        found = zip(paths, self._each(wire.GetData, paths, attempt), strict=True)
+        return {path: node for path, node in found if not failed(node)}
+
+    def _in_order(self, folder: str, names: Any, attempt: Attempt) -> list[str]:
+        if failed(names) or not names:
+            return []
+        keys = [f"{folder}/{name}" for name in sorted(names, key=sequence)]
+        if sequence(keys[0]) >= 0 and sequence(keys[-1]) < LAST_SEQUENCE:
+            return keys
+        nodes = self._existing(keys, attempt)
+        return sorted(nodes, key=lambda key: nodes[key][1].czxid)
+
+    def read(self, folders: Sequence[str], attempt: Attempt) -> list[list[str]]:
+        lists = zip(
+            folders, self._each(wire.GetChildren, folders, attempt), strict=True
+        )
+        return [self._in_order(folder, names, attempt) for folder, names in lists]
+
+    def absent(self, keys: Sequence[str], attempt: Attempt) -> set[str]:
+        return set(keys).difference(self._existing(keys, attempt))
+
+    def watch(self, keys: Sequence[str], attempt: Attempt) -> None:
+        # Not Exists, which leaves a watch for ever on a node that is gone.
+        requests = [wire.GetData(key, self._on_event) for key in keys]
+        for key, node in zip(keys, self.session().ask(requests, attempt), strict=True):
+            if failed(node):
+                self.watches.deleted(key)
+
+    def _on_event(self, event: Any) -> None:
+        if event.type == EventType.DELETED:
+            self.watches.deleted(event.path)
+        else:  # Without a path, it was the connection that went.
+            self.watches.broken(event.path and [event.path])
+
+    def notes(self, folder: str | None, attempt: Attempt) -> list[dict[str, bytes]]:
+        self.session().ask([wire.Sync("/")], attempt)
+        if folder is None:
+            (names,) = self._each(wire.GetChildren, [self.root], attempt)
+            folders = [] if failed(names) else [f"{self.root}/{n}" for n in names]
+        queues = self.read(folders if folder is None else [folder], attempt)
+        nodes = self._existing([key for queue in queues for key in queue], attempt)
+        return [{k: nodes[k][0] for k in queue if k in nodes} for queue in queues]
+
+    def token(self, claim: Claim) -> int | None:
+        return self.ask(self._token, claim.state)
+
+    def _token(self, place: Place, attempt: Attempt) -> int | None:
+        check = Writes([wire.CheckVersion(place.key, ANY_VERSION)])
+        stats = [wire.Exists(path, None) for path in (self.root, place.key)]
+        _, root, node = self.session().ask([check, *stats], attempt)
+        # The root's age carries tokens over a loss of all data, when zxids restart.
+        return int((root.ctime << 20) + node.czxid) if root and node else None
+
+    def ping(self) -> None:
+        self.ask(self.absent, [self.root])
+
+    def check(self, *, connect: bool) -> list[checks.CheckMessage]:
+        if not connect:
+            return []
+        self.ping()
+        if abs(self.lease - self.config.lease) < 0.002:
+            return []
+        bound = "max" if self.lease < self.config.lease else "min"
+        return [
+            checks.Warning(
+                f"DISTLOCK[{self.alias!r}] asks for a LEASE of {self.config.lease:g} s,"
+                f" but ZooKeeper grants {self.lease:g} s, which is what locks get.",
+                hint=f"Set LEASE to {self.lease:g}, or change {bound}SessionTimeout"
+                " on the servers.",
+                id="distlock.W006",
+            )
+        ]
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.end()
+
+    def after_fork_in_child(self) -> None:
+        if self._session:
+            self._session.disown()

@@ -1,0 +1,128 @@
+import base64
+import http.client
+import json
+import platform
+import shutil
+from contextlib import closing, contextmanager, suppress
+
+from tests.support.servers import (
+    HOST,
+    Server,
+    eventually,
+    free_port,
+    program,
+    running,
+)
+from tests.support.stores.base import Store
+
+#: The range of all keys, as the JSON gateway takes it.
+EVERYTHING = dict.fromkeys(["key", "range_end"], base64.b64encode(b"\0").decode())
+
+
+class Etcd(Server):
+    """Tests use its JSON gateway, which shares no code with the backend."""
+
+    env = {"ETCD_UNSUPPORTED_ARCH": "arm64"} if platform.machine() == "aarch64" else {}
+
+    def __init__(self, *options):
+        """The options are added to the command, where later ones win."""
+        self.options = options
+        self.peer_url = f"http://{HOST}:{free_port()}"
+        self.cluster = [self]
+        super().__init__()
+
+    def client_urls(self):
+        return f"http://{HOST}:{self.port}"
+
+    def command(self):
+        cluster = ",".join(f"n{each.port}={each.peer_url}" for each in self.cluster)
+        return [
+            program("etcd"), "--name", f"n{self.port}", "--data-dir", "data",
+            "--listen-client-urls", self.client_urls(),
+            "--advertise-client-urls", self.client_urls(),
+            "--listen-peer-urls", self.peer_url,
+            "--initial-advertise-peer-urls", self.peer_url,
+            "--initial-cluster", cluster,
+            "--heartbeat-interval", 50, "--election-timeout", 500, *self.options,
+        ]  # fmt: skip
+
+    def request(self, method, path, body=None):
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as line:
+            line.request(method, path, body)
+            response = line.getresponse()
+            return response.status, response.read().decode()
+
+    def call(self, path, **fields):
+        status, body = self.request("POST", f"/v3/{path}", json.dumps(fields))
+        assert status == 200, body
+        return json.loads(body)
+
+    def metric(self, name):
+        lines = self.request("GET", "/metrics")[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+    def ready(self):
+        with suppress(OSError, http.client.HTTPException):
+            return self.request("GET", "/health")[0] == 200
+
+    def leads(self):
+        with suppress(OSError, http.client.HTTPException):
+            return self.metric("etcd_server_is_leader")
+
+    def wipe(self):
+        """Lose all data. The server must be down."""
+        shutil.rmtree(self.folder / "data")
+
+
+class Cluster:
+    def __init__(self):
+        self.members = [Etcd("--pre-vote") for _ in range(3)]
+
+    def start(self):
+        for member in self.members:
+            member.cluster = self.members
+            member.launch()
+        return self.wait_until_ready()
+
+    def wait_until_ready(self):
+        for member in self.members:
+            member.wait_until_ready()
+        return self
+
+
+class OneEtcd(Store, name="etcd"):
+    backend = "etcd.EtcdBackend"
+    clients = ("etcd3", "grpc")
+    server = property(lambda self: running(Etcd))
+    servers = property(lambda self: [self.server])
+
+    def settings(self):
+        return self.settings_through([server.port for server in self.servers])
+
+    def settings_through(self, ports):
+        return {"LOCATION": ",".join(f"{HOST}:{port}" for port in ports)}
+
+    def forget_locks(self):
+        self.servers[0].call("kv/deleterange", **EVERYTHING)
+
+    def size(self):
+        found = self.servers[0].call("kv/range", **EVERYTHING, count_only=True)
+        return int(found.get("count", 0))
+
+
+class ThreeEtcds(OneEtcd, name="etcd-cluster"):
+    whole_contract = False
+    server = None
+    servers = property(lambda self: running(Cluster).members)
+
+    def leader(self):
+        return eventually(lambda: next(filter(Etcd.leads, self.servers), None))
+
+    @contextmanager
+    def fail_over(self):
+        """Kill the leader, and bring it back afterwards."""
+        try:
+            with self.leader().down():
+                yield
+        finally:
+            running(Cluster).wait_until_ready()

@@ -1,0 +1,141 @@
+import shutil
+import socket
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.servers import (
+    HOST,
+    Missing,
+    Server,
+    eventually,
+    free_port,
+    program,
+    running,
+)
+from tests.support.stores.base import Store
+
+JAR = Path("/usr/share/java/zookeeper.jar")
+QUICK_AND_SMALL = (
+    "-Xmx192m", "-Xshare:auto", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1",
+    "-XX:-UsePerfData", "-Dzookeeper.jmx.log4j.disable=true",
+)  # fmt: skip
+
+
+class ZooKeeper(Server):
+    main = "org.apache.zookeeper.server.ZooKeeperServerMain"
+
+    def __init__(self, *lines):
+        """The lines are added to zoo.cfg, where later ones win."""
+        if not JAR.exists():
+            raise Missing("zookeeper")
+        self.lines = lines
+        super().__init__()
+
+    def properties(self):
+        return ["-Dzookeeper.forceSync=no", "-Dzookeeper.preAllocSize=1024"]
+
+    def command(self):
+        lines = [
+            f"dataDir={self.folder}", f"clientPort={self.port}",
+            f"clientPortAddress={HOST}", "admin.enableServer=false", "tickTime=200",
+            "maxSessionTimeout=120000", "maxClientCnxns=0",
+            "4lw.commands.whitelist=srvr,mntr", *self.lines,
+        ]  # fmt: skip
+        (self.folder / "zoo.cfg").write_text("\n".join(lines))
+        java = [program("java"), *QUICK_AND_SMALL, *self.properties()]
+        return [*java, "-cp", JAR, self.main, "zoo.cfg"]
+
+    def report(self, word):
+        with suppress(OSError), socket.create_connection((HOST, self.port), 1) as line:
+            line.sendall(word.encode())
+            return line.makefile().read()
+        return ""
+
+    def metric(self, name):
+        lines = self.report("mntr").splitlines()
+        return int(dict(line.split("\t") for line in lines)[f"zk_{name}"])
+
+    def ready(self):
+        return "Mode: " in self.report("srvr")
+
+    def wipe(self):
+        """Lose all data. The server must be down."""
+        shutil.rmtree(self.folder / "version-2")
+
+    @contextmanager
+    def client(self, **options):
+        from kazoo.client import KazooClient
+
+        client = KazooClient(f"{HOST}:{self.port}", **options)
+        client.start()
+        try:
+            yield client
+        finally:
+            client.stop()
+            client.close()
+
+
+class Member(ZooKeeper):
+    main = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
+
+    def __init__(self, number, *lines):
+        super().__init__("initLimit=50", "syncLimit=10", *lines)
+        (self.folder / "myid").write_text(str(number))
+
+    def leads(self):
+        return "Mode: leader" in self.report("srvr")
+
+
+class Ensemble:
+    def __init__(self):
+        peers = [f"server.{n}={HOST}:{free_port()}:{free_port()}" for n in (1, 2, 3)]
+        self.members = [Member(n, *peers) for n in (1, 2, 3)]
+
+    def start(self):
+        for member in self.members:
+            member.launch()
+        return self.wait_until_ready()
+
+    def wait_until_ready(self):
+        for member in self.members:
+            member.wait_until_ready()
+        return self
+
+
+class OneZooKeeper(Store, name="zookeeper"):
+    backend = "zookeeper.ZooKeeperBackend"
+    clients = ("kazoo",)
+    server = property(lambda self: running(ZooKeeper))
+    servers = property(lambda self: [self.server])
+
+    def settings(self):
+        return self.settings_through([server.port for server in self.servers])
+
+    def settings_through(self, ports):
+        return {"LOCATION": ",".join(f"{HOST}:{port}" for port in ports)}
+
+    def forget_locks(self):
+        with self.servers[0].client() as client:
+            client.sync("/")
+            client.delete(f"/distlock:{self.prefix}", recursive=True)
+
+    def size(self):
+        return self.servers[0].metric("znode_count")
+
+
+class ThreeZooKeepers(OneZooKeeper, name="zookeeper-ensemble"):
+    whole_contract = False
+    server = None
+    servers = property(lambda self: running(Ensemble).members)
+
+    def leader(self):
+        return eventually(lambda: next(filter(Member.leads, self.servers), None))
+
+    @contextmanager
+    def fail_over(self):
+        """Kill the leader, and bring it back afterwards."""
+        try:
+            with self.leader().down():
+                yield
+        finally:
+            running(Ensemble).wait_until_ready()
