@@ -7,6 +7,7 @@ but too few gives them back and keeps its ticket, so the earliest collects them 
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from time import monotonic
@@ -27,6 +28,8 @@ from django_distlock.waiting import Pause, backoff
 DRIFT = 0.01
 #: Ahead of every waiter's ticket.
 FRONT = 0
+#: How often a semaphore's waiter keeps its votes though it finds no room.
+MAX_CROWDED = 2
 
 
 class RedlockBackend(ScriptBackend):
@@ -100,7 +103,8 @@ class RedlockBackend(ScriptBackend):
         address = self._inbox(claim, key)
         (last,) = self._poll([script(key, b"ticket", b"")], self.patience_for(claim))
         ticket = max(last) + 1
-        look_again, has_votes = 0.0, True  # take() may have got some.
+        look_again, crowded = 0.0, 0
+        has_votes = True  # take() may have got some.
         gaps = backoff(0.002, min(0.1, self.lease / 4))
         with self.inboxes.join(address, claim) as inbox:
             while claim.waiting:
@@ -111,11 +115,17 @@ class RedlockBackend(ScriptBackend):
                     continue
                 answers = self._queue(claim, address, ticket, anew=has_votes)
                 votes = answers.count(HELD)
-                if votes >= self.majority and self._count_with_room([claim]):
-                    claim.grant(sent, self.validity)
                 has_votes = votes > 0
                 # No server says when an earlier ticket needs the votes that it has.
                 gap = next(gaps) if has_votes else self._until_next_look(max(answers))
+                if votes >= self.majority:
+                    if self._count_with_room([claim]):
+                        claim.grant(sent, self.validity)
+                    elif (crowded := crowded + 1) > MAX_CROWDED:
+                        # Waiters that reach different servers can count each other
+                        # as holders for ever, unless some step out for a moment.
+                        self.release([claim])
+                        gap *= random.uniform(0.5, 1.5)
                 look_again = monotonic() + gap
 
     def _queue(self, claim: Claim, inbox: bytes, ticket: int, *, anew: bool) -> Any:

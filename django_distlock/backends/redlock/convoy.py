@@ -36,11 +36,13 @@ class Convoy:
         return Round(self, batches, patience).run()
 
     def connect(self, member: Member, patience: float) -> bool:
+        started = monotonic()
         try:
             lane = Lane(member.endpoint.connection(patience), patience)
         except OSError as error:
             member.failed(error)
             return False
+        member.connected(started)
         for other, known in self.lanes.items():
             if lane.run_id and lane.run_id == known.run_id:
                 lane.close()
@@ -82,8 +84,11 @@ class Round:
         self._post(list(lanes))
         self._gather(min(self._deadline, monotonic() + SECOND_CALL))
         if len(self._replies) < len(batches):
-            self._call_the_rest()
-            self._gather(self._deadline)
+            self._call_the_rest(hastily=True)
+            self._gather((monotonic() + self._deadline) / 2)
+            if len(self._replies) < self._quorum:
+                self._call_the_rest(hastily=False)
+                self._gather(self._deadline)
             self._leave_behind()
         return self._replies
 
@@ -148,20 +153,19 @@ class Round:
             member.failed(error)
         self._broken[member] = None if isinstance(error, Refusal) else lane.run_id
 
-    def _call_the_rest(self) -> None:
+    def _call_the_rest(self, *, hastily: bool) -> None:
         """Reconnect where a connection broke, and wherever a majority needs it."""
         rest = [member for member in self._batches if member not in self._lanes]
-        for index, member in enumerate(sorted(rest, key=lambda m: bool(m.fault))):
-            patience = member.quick
-            if len(self._replies) < self._quorum:
-                share = (self._deadline - monotonic()) / (len(rest) - index + 1)
-                patience = max(patience, share)
-            elif member.fault:
+        for index, member in enumerate(rest):
+            just_failed = hastily and member.last_failed >= self._started
+            if member.fault and (just_failed or len(self._replies) >= self._quorum):
                 continue
+            share = (self._deadline - monotonic()) / (len(rest) - index)
+            patience = member.quick if hastily else share
             self._broken.setdefault(member, None)
-            if self._convoy.connect(member, patience):
+            if patience > 0 and self._convoy.connect(member, patience):
                 self._post([member])
-                self._gather(min(self._deadline, monotonic() + patience / 4))
+                self._gather(monotonic() + min(patience, member.quick) / 4)
 
     def _leave_behind(self) -> None:
         now = monotonic()

@@ -28,8 +28,8 @@ class Member(Node):
         #: Why it is out, if it is.
         self.fault: str | None = None
         self.quick = QUICK
-        #: When it was last sent a batch, and last left with one unanswered.
-        self.last_sent = self.last_missed = -math.inf
+        #: When it was last sent a batch, left with one unanswered, and put out.
+        self.last_sent = self.last_missed = self.last_failed = -math.inf
         #: Releases that it may have missed, and when each no longer matters.
         self._owed: deque[tuple[float, Command]] = deque()
         self._next_try = 0.0
@@ -39,6 +39,11 @@ class Member(Node):
 
     def failed(self, error: OSError) -> None:
         self.fault = str(error) or type(error).__name__
+        self.last_failed = monotonic()
+
+    def connected(self, started: float) -> None:
+        """Allow a distant server the time that it needs to connect."""
+        self.quick = min(max(QUICK, monotonic() - started), 5 * QUICK)
 
     def owe(self, releases: Iterable[Command], until: float) -> None:
         self._owed.extend((until, command) for command in releases)
@@ -54,7 +59,7 @@ class Member(Node):
             if self.fault:
                 self.close_idle()  # To learn how long connecting takes.
                 self.call([(b"PING",)], patience)
-                self.quick = max(QUICK, 2 * (monotonic() - now))
+                self.connected(now)
             while self._owed and monotonic() < now + patience:
                 some = [self._owed[n][1] for n in range(min(len(self._owed), BATCH))]
                 self.call(some, patience)

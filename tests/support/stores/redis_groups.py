@@ -1,5 +1,6 @@
 """Several Redis servers that fail as one, or one at a time."""
 
+import functools
 from contextlib import ExitStack, contextmanager
 
 from tests.support.servers import HOST, Redis, eventually, free_port, program
@@ -72,9 +73,38 @@ class Group:
             yield
 
 
+class Secured(Redis):
+    """Speaks only TLS, wants a client certificate, and has a password and a user."""
+
+    PASSWORD = "s3cret/#?@,pw"
+
+    def prepare(self):
+        authority().cert_pem.write_to_path(self.folder / "ca.pem")
+        pair = authority().issue_cert(HOST).private_key_and_cert_chain_pem
+        pair.write_to_path(self.folder / "pair.pem")
+        self.tls = {
+            "ssl_ca_certs": str(self.folder / "ca.pem"),
+            "ssl_certfile": str(self.folder / "pair.pem"),
+        }
+        self.options = (
+            "--port", 0, "--tls-port", self.port, "--tls-ca-cert-file", "ca.pem",
+            "--tls-cert-file", "pair.pem", "--tls-key-file", "pair.pem",
+            "--requirepass", self.PASSWORD,
+            "--user", "locks", "on", f">{self.PASSWORD}", "~distlock:*",
+            "+@all", "-@dangerous",
+        )  # fmt: skip
+
+
+@functools.cache
+def authority():
+    import trustme
+
+    return trustme.CA()
+
+
 class Independent(Group):
-    def __init__(self, count=3):
-        self.servers = [Redis() for _ in range(count)]
+    def __init__(self, count=3, kind=Redis):
+        self.servers = [kind() for _ in range(count)]
 
     def fail_over(self):
         return self.servers[0].down()
@@ -97,7 +127,7 @@ class Sentinel(Redis):
 class Watched(Group):
     """A primary, a replica and a sentinel, which lives through their faults."""
 
-    SERVICE = "Locks"
+    SERVICE = "locks"
 
     def __init__(self):
         self.servers = [Redis(), Redis()]

@@ -1,0 +1,233 @@
+"""RedisBackend on one server, and what Redlock shares with it."""
+
+import time
+from concurrent import futures
+from contextlib import ExitStack
+
+import pytest
+
+from django_distlock import BackendUnavailable, LockLost, LockTimeout, held_locks, lock
+from django_distlock.core.registry import get_backend
+from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
+from tests.support.proxy import Proxy
+from tests.support.servers import eventually
+
+pytest.importorskip("redis")
+pytestmark = pytest.mark.stores("redis")
+with_redlock_too = pytest.mark.stores("redis", "redlock")
+
+
+@pytest.fixture
+def proxies(store):
+    """Put a proxy in front of each server. ``through()`` changes other settings."""
+    with ExitStack() as stack:
+        proxies = [stack.enter_context(Proxy(server.port)) for server in store.servers]
+        settings = store.settings_through([proxy.port for proxy in proxies])
+        store.through = lambda **more: store.configure(**settings, **more)
+        store.through()
+        yield proxies
+        store.configure()
+
+
+def keys(store):
+    pattern = f"distlock:{store.prefix}:*"
+    return {key for server in store.servers for key in server.client().keys(pattern)}
+
+
+def key_of(name, ending=b"L"):
+    return get_backend().keys.lock(name)[:-1] + ending
+
+
+@with_redlock_too
+@pytest.mark.parametrize(
+    ("prefix", "name", "key"),
+    [
+        ("", "a", b"distlock::{3}:a:L"),
+        ("shop", "report:42", b"distlock:shop:{19}:report:42:L"),
+        ("a:{*}", "é{x}", b"distlock:a%3A%7B%2A%7D:{23}:\xc3\xa9{x}:L"),
+    ],
+)
+def test_a_name_becomes_this_very_key(store, prefix, name, key):
+    store.configure(KEY_PREFIX=prefix)
+    with lock(name):
+        assert sum(server.client().exists(key) for server in store.servers) > (
+            len(store.servers) // 2
+        )
+
+
+@with_redlock_too
+def test_a_forgotten_script_is_loaded_again(store):
+    with lock("a") as held:
+        for server in store.servers:
+            server.client().script_flush()
+    assert not held.lost
+    assert is_free("a")
+
+
+@with_redlock_too
+@pytest.mark.parametrize("mode", [{}, {"shared": True}, {"limit": 2}], ids=str)
+def test_an_acquire_whose_reply_is_dropped_holds_once(store, proxies, mode):
+    for proxy in proxies:
+        proxy.drop_reply_to(b":dropped:L")
+    with lock("dropped", timeout=0, **mode):
+        assert all(proxy.dropped for proxy in proxies)
+        assert len(held_locks()) == 1
+    eventually(lambda: not keys(store), 5)
+
+
+@with_redlock_too
+def test_a_release_whose_reply_is_dropped_is_no_loss(store, proxies):
+    with lock("a") as held:
+        for proxy in proxies:
+            proxy.drop_reply_to(b"\r\nrelease\r\n")
+    assert all(proxy.dropped for proxy in proxies)
+    assert not held.lost
+    assert is_free("a")
+
+
+@with_redlock_too
+def test_a_release_that_finds_a_restarted_server_is_a_loss(store):
+    store.configure(LEASE=60)
+    with pytest.raises(LockLost), lock("a"), store.server.down():
+        pass
+
+
+def test_a_repeated_acquire_that_meets_a_new_waiter_leaves_nothing(store, proxies):
+    from django_distlock.backends.redis.script import script
+
+    (proxy,) = proxies
+    client = store.server.client()
+    assert is_free("warm")
+    proxy.replies_flow.clear()
+    attempt = in_thread(lock("a", "b").try_acquire)
+    eventually(lambda: client.exists(key_of("b")))
+    for name in "ab":
+        other = key_of(name), "claim", "other", 9000, "other\x001\0", ""
+        assert client.execute_command(*script(*other)) < 0
+    proxy.cut()
+    proxy.replies_flow.set()
+    assert attempt.result(10) is None
+    assert not keys(store)
+
+
+@with_redlock_too
+def test_one_failed_renewal_does_not_cost_the_lock(store, caplog):
+    store.configure(LEASE=1.5)
+    clients = [server.client() for server in store.servers]
+    with lock("a") as held:
+        (claim,) = held.claims.values()
+        first_expiry = claim.expires
+        try:
+            for client in clients:
+                client.execute_command("ACL", "SETUSER", "default", "-evalsha")
+            eventually(lambda: "upkeep failed" in caplog.text)
+        finally:
+            for client in clients:
+                client.execute_command("ACL", "SETUSER", "default", "+evalsha")
+        eventually(lambda: time.monotonic() > first_expiry + 0.1)
+        assert not is_free("a")
+    assert not held.lost
+
+
+@with_redlock_too
+def test_renewal_resets_the_lease_and_never_adds_to_it(store):
+    with lock("a") as held:
+        for _ in range(3):
+            get_backend().renew(list(held.claims.values()))
+        left = max(server.client().pttl(key_of("a")) for server in store.servers)
+        assert 10_000 < left <= 15_000
+
+
+@with_redlock_too
+def test_a_socket_timeout_does_not_cut_a_wait_short(store):
+    store.configure(OPTIONS={"socket_timeout": 0.05})
+    started = time.monotonic()
+    with lock("a").acquire(), pytest.raises(LockTimeout):
+        lock("a", timeout=0.4).acquire()
+    assert time.monotonic() - started >= 0.4
+
+
+@with_redlock_too
+def test_a_waiter_is_woken_and_does_not_poll(store, proxies):
+    store.through(LEASE=600)
+    with lock("a").acquire():
+        waiter = in_thread(lock("a").acquire)
+        await_waiters("a")
+        before = proxies[0].requests
+        assert not futures.wait([waiter], 0.3).done
+        assert proxies[0].requests - before < 10
+    waiter.result(5).release()
+
+
+@with_redlock_too
+def test_a_thousand_names_go_in_one_batch(store, proxies):
+    assert is_free("warm")
+    before = proxies[0].requests
+    with lock(*map(str, range(1000))):
+        pass
+    assert proxies[0].requests - before < 100
+
+
+def test_a_waiter_survives_a_spare_connection_that_the_server_closed(store):
+    def wait_once():
+        with lock("a").acquire():
+            waiter = in_thread(lock("a").acquire)
+            await_waiters("a")
+            (first,) = listed("a", "waiting")
+            eventually(lambda: client.info("clients")["blocked_clients"])
+        with waiter.result(10):
+            assert listed("a", "held")[0].id == first.id, "it lost its place"
+
+    client = store.server.client()
+    wait_once()
+    client.client_kill_filter(_type="normal", skipme=True)
+    wait_once()
+
+
+def test_a_waiter_that_gave_up_does_not_prolong_a_dead_holder(store, spawn):
+    store.configure(LEASE=2)
+    holder = spawn(hold, "a")
+    holder.result()
+    holder.kill()
+    store.configure(LEASE=600)
+    assert not is_free("a", shared=True)
+    assert 0 < store.server.client().pttl(key_of("a")) <= 2000
+    with pytest.raises(LockTimeout):
+        lock("a", timeout=0.05).acquire()
+    assert store.server.client().pttl(key_of("a")) <= 2000
+
+
+def test_an_evicted_queue_lets_no_waiter_in(store):
+    store.configure(LEASE=1)
+    with lock("a").acquire():
+        waiter = in_thread(lock("a").acquire)
+        await_waiters("a")
+        assert store.server.client().delete(key_of("a", b"Q"))
+        eventually(lambda: waiter.done() or listed("a", "waiting"))
+        assert not waiter.done()
+    waiter.result(10).release()
+
+
+def test_a_token_outruns_a_clock_that_was_set_back(store):
+    with lock("a") as held:
+        future = held.token + 3600 * 10**6
+    store.server.client().set(f"distlock:{store.prefix}:token", future)
+    with lock("a") as held:
+        assert held.token == future + 1
+
+
+def test_the_refusal_that_redis_6_gives_to_set_nx_get_names_the_version(store):
+    # Later versions answer this clash of options in the same words.
+    with pytest.raises(BackendUnavailable, match=r"Redis 7\.0 or later"):
+        get_backend().call([(b"SET", b"a", b"1", b"NX", b"XX")], 1)
+
+
+@pytest.mark.stores("redis", "redlock", "redis-sentinel", "redis-cluster")
+def test_a_frozen_store_is_unavailable_in_about_the_timeout(store):
+    assert is_free("warm")
+    with store.server.frozen():
+        started = time.monotonic()
+        with pytest.raises(BackendUnavailable, match=r"imed out|Timeout"):
+            lock("a", timeout=1).acquire()
+        assert time.monotonic() - started < 2.5  # Unhurried, it would wait for 5 s.
+    eventually(lambda: is_free("a"), 10)
