@@ -1,5 +1,6 @@
 """RedisBackend while Sentinel or a Cluster moves its keys to another server."""
 
+import re
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -20,8 +21,8 @@ def key_of(name):
     return get_backend().keys.lock(name)
 
 
-@pytest.mark.stores("redis-sentinel", "redis-cluster")
-def test_a_holder_and_a_waiter_carry_on_when_the_primary_dies(store):
+@pytest.mark.stores("redis-sentinel", "redis-cluster", "redlock")
+def test_a_holder_and_a_waiter_carry_on_when_their_server_dies(store):
     store.configure(LEASE=120)
     held = lock("a").acquire()
     token = held.token
@@ -152,8 +153,8 @@ def moving(store, name):
 
 
 def errors(server, kind):
-    stats = server.client().info("errorstats")
-    return stats.get(f"errorstat_{kind}", {"count": 0})["count"]
+    found = re.search(rf"_{kind}:count=(\d+)", ask(server, "INFO", "errorstats"))
+    return int(found[1]) if found else 0
 
 
 @on_cluster

@@ -31,7 +31,7 @@ def votes(store, name):
 
 
 def leftovers(server, store):
-    return ask(server, "KEYS", f"distlock:{store.prefix}:*:[LQEN]")
+    return ask(server, "KEYS", f"distlock:{store.prefix}:*")
 
 
 @pytest.fixture
@@ -85,6 +85,17 @@ def test_two_failed_servers_are_an_outage_and_never_busy(store, fault):
     held.release()
     eventually(lambda: not any(leftovers(s, store) for s in store.servers), 10)
     assert is_free("busy")
+
+
+def test_a_waiter_whose_connections_are_all_cut_is_still_served_soon(store):
+    store.configure(LEASE=600)
+    with lock("a").acquire():
+        waiter = in_thread(lock("a").acquire)
+        for server in store.servers:
+            eventually(lambda s=server: "cmd=blpop" in ask(s, "CLIENT", "LIST"))
+        for server in store.servers:
+            ask(server, "CLIENT", "KILL", "TYPE", "normal")
+    waiter.result(5).release()
 
 
 def test_five_servers_spare_two(store):
@@ -191,6 +202,7 @@ def test_waiters_that_split_the_votes_all_get_their_turn(store):
             ask(server, "ZADD", queue, 0, chosen)
     for waiter in waiters:
         waiter.result(20)
+    eventually(lambda: not any(leftovers(s, store) for s in store.servers), 5)
 
 
 @pytest.mark.parametrize("limit", [1, 3])

@@ -40,6 +40,9 @@ class RedisBackend(ScriptBackend):
             commands.append(self._attempt(claim, key, claim.id, claim.note()))
         sent = monotonic()
         replies = self.call(commands, self.patience_for(claims[0]))
+        if replies == [None]:  # One free name, as in most calls.
+            claims[0].grant(sent, self.lease)
+            return
         blocked, surplus = False, []
         for claim, reply in zip(claims, replies, strict=True):
             won = reply is None or reply == HELD or reply == claim.note()

@@ -117,7 +117,9 @@ class Wire:
         if patience != self._patience:
             self._socket.settimeout(patience)
             self._patience = patience
-        self._socket.sendall(b"".join(map(_pack, commands)))
+        self._socket.sendall(
+            _pack(commands[0]) if len(commands) == 1 else pack(commands)
+        )
 
     def read(self) -> Any:
         while (reply := self._reader.gets()) is NOT_YET:

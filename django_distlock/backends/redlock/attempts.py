@@ -19,6 +19,8 @@ class Attempt:
     earlier: Attempt | None = None
     #: Set when a server says that it has chosen the claim.
     called = False
+    #: The list that it waited on, if that is the claim's alone.
+    inbox: bytes | None = None
 
     def __init__(self, claim: Claim, key: bytes) -> None:
         self.key = key

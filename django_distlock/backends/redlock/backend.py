@@ -110,6 +110,8 @@ class RedlockBackend(ScriptBackend):
             while claim.waiting:
                 if (sent := monotonic()) < look_again and not claim.state.called:
                     nodes = [member for member in self.members if not member.fault]
+                    if len(nodes) < self.majority:  # The call could go unheard.
+                        look_again = min(look_again, sent + next(gaps))
                     seconds = look_again - sent
                     yield from self.inboxes.listen(inbox, claim, nodes, seconds)
                     continue
@@ -134,7 +136,7 @@ class RedlockBackend(ScriptBackend):
         if anew:
             attempt = Attempt(claim, attempt.key)
             attempt.earlier, claim.state = claim.state, attempt
-        attempt.called = False
+        attempt.called, attempt.inbox = False, None if claim.loop else inbox
         command = self._claim(attempt, inbox, ticket)
         if not (earlier := attempt.earlier):
             return self._poll([command], self.patience_for(claim))[0]
@@ -189,9 +191,12 @@ class RedlockBackend(ScriptBackend):
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
         attempts = [claim.state for claim in claims]
         attempts += [attempt.earlier for attempt in attempts if attempt.earlier]
+        commands = [attempt.release() for attempt in attempts]
+        # A waiter goes in on a majority's word, and leaves the rest's unread.
+        commands += [(b"DEL", attempt.inbox) for attempt in attempts if attempt.inbox]
         replies: Replies = {}
         try:
-            replies = self._ask([a.release() for a in attempts], self.patience)
+            replies = self._ask(commands, self.patience)
         finally:
             self._owe(attempts, replies)
         return [

@@ -53,7 +53,8 @@ class Member(Node):
         now = monotonic()
         while self._owed and self._owed[0][0] < now:
             self._owed.popleft()
-        if now < self._next_try or not (self.fault or self._owed):
+        due = now >= self._next_try if self.fault else bool(self._owed)
+        if not due:
             return
         try:
             if self.fault:
