@@ -1,10 +1,10 @@
 from __future__ import annotations
 
+from importlib import import_module
+
 from django.apps import AppConfig
-from django.core import checks
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.checks import check_backends
 from django_distlock.core import hooks
 
 
@@ -15,4 +15,6 @@ class DistlockConfig(AppConfig):
 
     def ready(self) -> None:
         hooks.install()
-        checks.register(check_backends, "distlock")
+        import_module(
+            "django_distlock.checks"
+        )  # It needs the models, and registers itself.

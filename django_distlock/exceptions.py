@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -51,6 +52,65 @@ class Deadlock(LockError):
 
 class StaleSnapshot(LockError):
     """The open transaction could not see what the lock's last holder wrote."""
+
+
+class VersionConflict(Exception):
+    """The row changed, or was deleted, after this copy of it was read.
+
+    ``field`` held ``expected`` then, and holds ``found`` now: ``None`` if deleted.
+    """
+
+    #: From a serializer, the row as it would show it now.
+    current: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        model: str = "",
+        pk: object = None,
+        field: str = "",
+        expected: object = None,
+        found: object = None,
+    ) -> None:
+        super().__init__(message)
+        self.model = model
+        self.pk = pk
+        self.field = field
+        self.expected = expected
+        self.found = found
+
+
+class Shortage(NamedTuple):
+    pk: Any
+    requested: int | Decimal
+    available: int | Decimal
+
+    @property
+    def short_by(self) -> int | Decimal:
+        return self.requested - self.available
+
+
+class Insufficient(Exception):
+    """``shortages`` has every row that fell short; the other facts are the first's."""
+
+    def __init__(
+        self, message: str = "", *, model: str = "", shortages: Sequence[Shortage] = ()
+    ) -> None:
+        super().__init__(message)
+        self.model = model
+        self.shortages = list(shortages)
+        first = shortages[0] if shortages else Shortage(None, 0, 0)
+        self.pk, self.requested, self.available = first
+        self.short_by = first.short_by
+
+
+class InsufficientStock(Insufficient):
+    """There is less in stock than was asked for."""
+
+
+class InsufficientFunds(Insufficient):
+    """The balance is less than was asked for."""
 
 
 class UnknownBackend(ImproperlyConfigured, ValueError):

@@ -22,7 +22,7 @@ class LockRecord:
     site: str
     since: datetime
     id: str
-    #: The thread or task that asked, unique across hosts; empty for a handle.
+    #: The thread or task that asked, unique across hosts.
     owner: str = ""
     #: The database connection that the lock lives and dies with, if there is one.
     session: int | None = None

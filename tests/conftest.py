@@ -7,6 +7,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.peers import Peer
+from tests.support.programs import python
 from tests.support.servers import Missing
 from tests.support.sites import migrate_once, site
 from tests.support.stores import STORES
@@ -31,6 +32,16 @@ def pytest_addoption(parser):
         choices=sorted(STORES),
         help="test only on this store, and skip tests that use none; repeatable",
     )
+    parser.addoption(
+        "--full", action="store_true", help="run faults and soaks at length"
+    )
+    parser.addoption("--seed", type=int, default=1, help="for the schedule of faults")
+
+
+@pytest.fixture
+def scale(request):
+    """Choose between the size for every run and the size for ``--full``."""
+    return lambda short, full: full if request.config.getoption("full") else short
 
 
 def pytest_generate_tests(metafunc):
@@ -41,7 +52,7 @@ def pytest_generate_tests(metafunc):
             names = DATABASES
         else:
             names = [name for name, store in STORES.items() if store.whole_contract]
-        if "spawn" in metafunc.fixturenames:
+        if {"spawn", "launch"} & set(metafunc.fixturenames):
             names = [name for name in names if STORES[name].across_processes]
         metafunc.parametrize("store", names, indirect=True)
 
@@ -121,3 +132,10 @@ def spawn(store):
     yield spawn
     for peer in peers:
         peer.close()
+
+
+@pytest.fixture
+def launch(store):
+    """Start ``python -m ...`` on the same store, and kill it afterwards."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(python(*args, **options))

@@ -1,3 +1,6 @@
+import json
+import os
+
 SECRET_KEY = "tests"
 INSTALLED_APPS = [
     "django.contrib.admin",
@@ -6,11 +9,15 @@ INSTALLED_APPS = [
     "django.contrib.messages",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
+    "rest_framework",
+    "rest_framework.authtoken",
     "django_distlock",
     "tests.app",
 ]
 # The `store` and `database` fixtures put a real server behind this alias.
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
+if site := os.environ.get("TEST_SITE"):  # For servers and commands that tests start.
+    DATABASES["default"], DISTLOCK = json.loads(site)
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -34,3 +41,9 @@ ROOT_URLCONF = "tests.app.urls"
 STATIC_URL = "/static/"
 ALLOWED_HOSTS = ["testserver", "127.0.0.1", "localhost"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "rest_framework.authentication.SessionAuthentication",
+        "rest_framework.authentication.TokenAuthentication",
+    ]
+}

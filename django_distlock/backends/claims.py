@@ -38,6 +38,8 @@ class Claim:
     transaction: Transaction | None = None
     #: Equal for claims that wait on one event loop; ``None`` on a thread.
     loop: Hashable = None
+    #: Stands for the thread or task that asked, so that listings can show deadlocks.
+    asker = 0
 
     def __init__(
         self,
@@ -111,7 +113,7 @@ class Claim:
         return to_bytes(
             f"{self.id}\0{0 if self.shared else self.limit}\0{self.since}"
             f"\0{this_process.pid}\0{this_process.host}"
-            f"\0{0 if self.owner is None else id(self.owner)}\0{self.site}"
+            f"\0{self.asker}\0{self.site}"
             f"\0{len(self.label)}\0{self.label}{self.name}"
         )
 
@@ -132,7 +134,7 @@ def read_note(
         site=site,
         since=datetime.fromtimestamp(int(since) / 1e9, timezone.utc),
         id=id_,
-        owner="" if owner == "0" else f"{id_.partition('-')[0]}-{owner}",
+        owner=f"{id_.partition('-')[0]}-{owner}",
         session=session,
     )
 

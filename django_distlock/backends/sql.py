@@ -10,15 +10,12 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.conf import BackendConfig
-from django_distlock.db.links.base import Link, Rows
-from django_distlock.db.links.mysql import MySQLLink
-from django_distlock.db.links.postgresql import postgresql_link_class
-from django_distlock.db.links.sqlite import SQLiteLink
+from django_distlock.db.links.base import Rows
+from django_distlock.db.links.vendors import VENDORS, link_class
 from django_distlock.exceptions import ClientMissing
 from django_distlock.keys import digest
 from django_distlock.pool import Pool
 
-VENDORS = ("postgresql", "mysql", "sqlite")
 COUNTERS = "django_distlock_counter"
 
 
@@ -44,12 +41,6 @@ def database_of(config: BackendConfig) -> BaseDatabaseWrapper:
             " Set LOCATION to one that is, or BACKEND to another store."
         )
     return wrapper
-
-
-def link_class(wrapper: BaseDatabaseWrapper) -> type[Link]:
-    if wrapper.vendor == "postgresql":
-        return postgresql_link_class(wrapper)
-    return MySQLLink if wrapper.vendor == "mysql" else SQLiteLink
 
 
 def in_memory(wrapper: Any) -> bool:

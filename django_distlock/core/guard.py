@@ -66,8 +66,8 @@ def _guard(
             if _identity(held) not in transaction.fenced and not held.lost
         ]
         if unfenced and not _CONTROL.match(sql):
-            timeout = min(held.timeout for held in unfenced)
-            fence(transaction, unfenced, monotonic() + timeout)
+            now = monotonic()
+            fence(transaction, unfenced, min(h.fence_deadline(now) for h in unfenced))
     for held in guards:
         if held.lost and not _READ.match(sql) and not _CONTROL.match(sql):
             held.check()

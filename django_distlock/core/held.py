@@ -12,7 +12,7 @@ from types import TracebackType
 
 from django_distlock.core.acquisition import acquire
 from django_distlock.core.keeper import warn_unreleased
-from django_distlock.core.options import Options, calling_site
+from django_distlock.core.options import Options, calling_site, current_owner
 from django_distlock.core.registry import get_store, stores
 from django_distlock.core.tenure import Tenure, logger
 from django_distlock.core.workers import Steps
@@ -45,6 +45,7 @@ class Held:
         self.store = store
         self.options = options
         self.owner = owner
+        self.asker = id(owner or current_owner())
         self.claims: dict[str, Tenure] = {}
         self.timeout = store.backend.config.timeout if timeout is None else timeout
         self.site = options.site or calling_site(3)
@@ -196,6 +197,7 @@ class Held:
             self.owner,
         )
         claim.asked = self.asked
+        claim.asker = self.asker
         claim.transaction = self._transaction
         claim.loop = self._loop
         if options.templates:
@@ -210,6 +212,9 @@ class Held:
     def drop_claims(self, names: Iterable[str]) -> list[Tenure]:
         """Undo ``add_claim()``, and return what the caller has to release."""
         return [self.claims.pop(name) for name in names if name in self.claims]
+
+    def fence_deadline(self, start: float) -> float:
+        return start + (self.options.fence_timeout or self.timeout)
 
     def pin(self, transaction: Transaction) -> None:
         """Keep the lock until a transaction has ended."""

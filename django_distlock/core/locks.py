@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
-from asyncio import _get_running_loop, current_task
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -18,7 +16,8 @@ from django_distlock.core import guard
 from django_distlock.core.acquisition import Busy
 from django_distlock.core.held import Held
 from django_distlock.core.names import filler
-from django_distlock.core.options import Keywords, Options, defining_site
+from django_distlock.core.options import Keywords, Options, current_owner, defining_site
+from django_distlock.core.registry import get_backend
 from django_distlock.db.fences import Began
 from django_distlock.db.transactions import (
     Transaction,
@@ -30,12 +29,8 @@ from django_distlock.db.transactions import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_Block = TypeVar("_Block", bound="Block")
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def current_owner() -> object:
-    loop = _get_running_loop()
-    return (loop and current_task(loop)) or threading.current_thread()
 
 
 class Block(Options):
@@ -50,7 +45,9 @@ class Block(Options):
             for outer in around:
                 if outer.can_commit() and outer.fence.at_entry and not held.reentered:
                     began: Began = "just now" if outer is opened else "before"
-                    guard.fence(outer, [held], held.deadline, began=began)
+                    guard.fence(
+                        outer, [held], held.fence_deadline(held.asked), began=began
+                    )
             held.check()
             for outer in around:
                 held.pin(outer)
@@ -74,6 +71,15 @@ class Block(Options):
         self._entered.remove(held)
         guard.leave(held)
         return held
+
+    def at_once(self: _Block) -> _Block:
+        """Do not wait for the name, but do wait for the database's fence.
+
+        On SQLite the fence is shared by all names, so it says nothing of this one.
+        """
+        self.timeout = 0
+        self.fence_timeout = get_backend(self.backend).config.timeout
+        return self
 
     def _decorate(self, function: F) -> F:
         names, site = filler(self.names, function), defining_site(function)
@@ -198,7 +204,7 @@ class atomic_lock(Block):
                 self._take(held, opened=own)
             if self.limit == 1 and own.can_commit():
                 began: Began = "just now" if outermost else "inside"
-                guard.fence(own, [held], held.deadline, began=began)
+                guard.fence(own, [held], held.fence_deadline(held.asked), began=began)
             held.check()
             if outermost:
                 held.pin(own)  # So that it is let go before on_commit callbacks run.

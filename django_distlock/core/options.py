@@ -8,6 +8,8 @@ import enum
 import inspect
 import math
 import sys
+import threading
+from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType, MappingProxyType
@@ -49,6 +51,8 @@ class Options:
     templates: Mapping[str, str] = MappingProxyType({})
     #: What listings show as the place that asked, instead of the caller's line.
     site = ""
+    #: Seconds to wait at the database's fence, if not what is left of ``timeout``.
+    fence_timeout: float | None = None
 
     def __init__(
         self,
@@ -116,6 +120,11 @@ def _clean_label(label: object) -> str:
     if len(text) > MAX_LABEL_LENGTH:
         raise ValueError(f"label can have at most {MAX_LABEL_LENGTH} characters.")
     return text
+
+
+def current_owner() -> object:
+    loop = _get_running_loop()
+    return (loop and current_task(loop)) or threading.current_thread()
 
 
 def calling_site(depth: int) -> str:

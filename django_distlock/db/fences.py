@@ -15,7 +15,13 @@ from typing import Literal
 from django.db import Error, OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_distlock.db.raw import advisory, count_leading, mysql_name, run_raw
+from django_distlock.db.raw import (
+    ADVISORY_LOCKS,
+    advisory,
+    count_leading,
+    mysql_name,
+    run_raw,
+)
 from django_distlock.exceptions import StaleSnapshot
 from django_distlock.keys import number
 from django_distlock.waiting import backoff
@@ -80,6 +86,10 @@ class Fence:
     def refresh_snapshot(self, posts: list[Post]) -> None:
         """Drop a snapshot that was taken by nothing but the locking itself."""
 
+    def holders(self, key: int) -> set[int]:
+        """Return the server's numbers for the connections that hold a post."""
+        return set()
+
     def release(self) -> None:
         """Give back whatever does not end with the transaction by itself."""
 
@@ -95,6 +105,10 @@ class PostgreSQLFence(Fence):
         )
         self.snapshot = not level.startswith("read ")
         return int(count)
+
+    def holders(self, key: int) -> set[int]:
+        query = f"SELECT array_agg(pid) FROM {ADVISORY_LOCKS} WHERE key = {key}"
+        return set(run_raw(self.connection, query)[0] or ())
 
     def untouched(self) -> bool:
         # Both drivers send BEGIN only along with the first statement.
@@ -138,6 +152,10 @@ class MySQLFence(Fence):
         self.snapshot = level == "REPEATABLE-READ"
         return int(count)
 
+    def holders(self, key: int) -> set[int]:
+        (session,) = run_raw(self.connection, f"SELECT IS_USED_LOCK({mysql_name(key)})")
+        return {session} if session else set()
+
     def release(self) -> None:
         if self.taken:
             calls = ", ".join(f"RELEASE_LOCK({mysql_name(key)})" for key in self.taken)
@@ -159,6 +177,9 @@ class SQLiteFence(Fence):
             return len(posts) if self._try_write_lock() else 0
         finally:
             run_raw(self.connection, f"PRAGMA busy_timeout = {usual}")
+
+    def holders(self, key: int) -> set[int]:
+        return set() if self.try_posts([(key, False)]) else {0}
 
     def _try_write_lock(self) -> bool:
         # SQLite refuses without waiting if the transaction has read. So does a

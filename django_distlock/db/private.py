@@ -7,6 +7,8 @@ from functools import wraps
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import BaseConstraint, Field, Model, QuerySet
+from django.db.models.sql import Query
 
 
 def around_transaction_end(
@@ -93,3 +95,95 @@ def before_test_database_goes(
 
     for method in "_destroy_test_db", "_clone_test_db":
         hook(method)
+
+
+#: A field, and the value that an UPDATE gives it.
+Assignments = dict["Field[Any, Any]", Any]
+#: Runs an UPDATE on some rows, and returns whether it found one.
+Update = Callable[["QuerySet[Any]", Assignments], bool]
+
+
+def override(model: type[Model], method: str, wrapper: Callable[..., Any]) -> None:
+    """Have ``wrapper(original, instance, ...)`` stand in for a model's method."""
+    own = vars(model).get(method)
+
+    @wraps(getattr(model, method))
+    def overriding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        original = own.__get__(self) if own else getattr(super(model, self), method)
+        return wrapper(original, self, *args, **kwargs)
+
+    setattr(model, method, overriding)
+
+
+def around_update(
+    model: type[Model],
+    hook: Callable[[Model, QuerySet[Any], Assignments, Update], None],
+) -> None:
+    """Let a hook change the UPDATE that ``save()`` makes on each table."""
+
+    # Django 6.0 added an argument at the end, and answers rows instead of a bool.
+    def do_update(
+        original: Any,
+        self: Model,
+        rows: Any,
+        using: str,
+        pk: Any,
+        values: Any,
+        *rest: Any,
+    ) -> Any:
+        result = None
+
+        def update(rows: QuerySet[Any], assignments: Assignments) -> bool:
+            nonlocal result
+            changes = [(field, None, value) for field, value in assignments.items()]
+            result = original(rows, using, pk, changes, *rest)
+            return bool(result)
+
+        hook(self, rows, {field: value for field, _, value in values}, update)
+        return result
+
+    override(model, "_do_update", do_update)
+
+
+def add_constraint(model: type[Model], constraint: BaseConstraint) -> None:
+    """Add a constraint that migrations see, whatever ``Meta`` the model declares."""
+    meta = model._meta
+    meta.constraints = [*meta.constraints, constraint]
+    meta.original_attrs["constraints"] = meta.constraints
+
+
+def for_writing(queryset: QuerySet[Any]) -> str:
+    """Return the database that a queryset would write to."""
+    clone: Any = queryset.all()
+    clone._for_write = True
+    return str(clone.db)
+
+
+def also_load(queryset: QuerySet[Any], name: str) -> None:
+    """Take a field out of what ``only()`` or ``defer()`` would leave unread."""
+    names, deferring = queryset.query.deferred_loading
+    names = set(names) - {name} if deferring else {*names, name}
+    queryset.query.deferred_loading = frozenset(names), deferring
+
+
+class _ShareQuery(Query):
+    def get_compiler(self, *args: Any, **kwargs: Any) -> Any:
+        compiler: Any = super().get_compiler(*args, **kwargs)
+        as_sql, connection = compiler.as_sql, compiler.connection
+        mariadb = getattr(connection, "mysql_is_mariadb", False)
+        clause = " LOCK IN SHARE MODE" if mariadb else " FOR SHARE"
+
+        def as_shared_sql(*args: Any, **kwargs: Any) -> Any:
+            sql, params = as_sql(*args, **kwargs)
+            if self.select_for_update and connection.features.has_select_for_update:
+                sql = clause.join(sql.rsplit(" FOR UPDATE", 1))
+            return sql, params
+
+        compiler.as_sql = as_shared_sql
+        return compiler
+
+
+def set_sharing(queryset: QuerySet[Any], shared: bool) -> None:
+    """Make a queryset's FOR UPDATE a FOR SHARE, or the other way round."""
+    if shared or isinstance(queryset.query, _ShareQuery):
+        queryset.query.__class__ = _ShareQuery if shared else Query

@@ -7,6 +7,12 @@ from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+ADVISORY_LOCKS = (
+    "(SELECT classid::bigint << 32 | objid::bigint AS key, pid, granted FROM pg_locks"
+    " WHERE locktype = 'advisory' AND objsubid = 1 AND database ="
+    " (SELECT oid FROM pg_database WHERE datname = current_database())) AS locks"
+)
+
 
 def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:
     """Run one or more statements, and return the last one's first row."""

@@ -1,3 +1,15 @@
 """Managers, fields and mixins for your models."""
 
 from django_distlock.models import tables as tables
+from django_distlock.models.fields import VersionField
+from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
+from django_distlock.models.querysets import LockingManager, LockingQuerySet
+
+__all__ = [
+    "BalanceMixin",
+    "LockingManager",
+    "LockingQuerySet",
+    "StockMixin",
+    "VersionField",
+    "VersionedMixin",
+]

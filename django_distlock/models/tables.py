@@ -2,7 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_distlock.db.links.vendors import link_class
+
+
+class Clock(models.Expression):
+    """The database's time in microseconds since 1970, whatever the time zone."""
+
+    def __init__(self) -> None:
+        super().__init__(output_field=models.BigIntegerField())
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        return link_class(connection).NOW, ()
 
 
 class Counter(models.Model):
@@ -49,3 +64,54 @@ class Notice(ClaimRow):
     slot = models.BigIntegerField()
     session = models.BigIntegerField()
     held = models.SmallIntegerField()
+
+
+class Lock(Notice):
+    """Only a place for the dashboard in the admin, and for its permissions."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("lock")
+        verbose_name_plural = _("locks")
+        default_permissions = ("view",)
+        permissions = (("release_lock", "Can release lock"),)
+
+
+class StoredResponse(models.Model):
+    """What an ``@idempotent`` view answered."""
+
+    #: A digest of the endpoint, the caller and the key.
+    id = models.CharField(primary_key=True, max_length=64)
+    fingerprint = models.CharField(max_length=64)
+    expires = models.BigIntegerField(db_index=True)
+    status = models.PositiveSmallIntegerField()
+    #: A JSON list of pairs.
+    headers = models.TextField()
+    #: Null if it was too large to keep.
+    body = models.BinaryField(null=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class Job(models.Model):
+    """The schedule and the last run of a ``once`` job. Times are ``Clock``'s."""
+
+    RUNNING, SUCCEEDED, FAILED = "running", "succeeded", "failed"
+
+    #: A digest of the KEY_PREFIX and the name.
+    id = models.CharField(primary_key=True, max_length=32)
+    #: As JSON, since a name can hold what a text column cannot.
+    name = models.TextField()
+    backend = models.TextField()
+    period = models.BigIntegerField(default=0)
+    #: When the last period that has had its run began.
+    anchor = models.BigIntegerField(default=0)
+    started = models.BigIntegerField()
+    finished = models.BigIntegerField(null=True)
+    host = models.CharField(max_length=255)
+    pid = models.BigIntegerField()
+    outcome = models.CharField(max_length=16)
+
+    class Meta:
+        default_permissions = ()

@@ -73,6 +73,7 @@ def test_cancelling_at_any_point_leaves_nothing_held_or_queued(store):
 
 
 @pytest.mark.parametrize("names", [1, 1000])
+@pytest.mark.slow
 def test_a_thousand_waiters_need_few_threads_and_connections(spawn, names):
     everything = [f"n{n}" for n in range(names)]
 
@@ -139,6 +140,7 @@ print(total[0])
 """
 
 
+@pytest.mark.slow
 def test_greenlets_exclude_each_other(store):
     command = [sys.executable, "-c", GEVENT, json.dumps(current_site())]
     assert subprocess.check_output(command, text=True, timeout=100).strip() == "90"

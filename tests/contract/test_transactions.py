@@ -17,14 +17,14 @@ pytestmark = pytest.mark.stores(*STORES)
 
 
 @contextmanager
-def lock_inside(name, **options):
-    with transaction.atomic(), lock(name, **options) as held:
+def lock_inside(*names, **options):
+    with transaction.atomic(), lock(*names, **options) as held:
         yield held
 
 
 @contextmanager
-def lock_outside(name, **options):
-    with lock(name, **options) as held, transaction.atomic():
+def lock_outside(*names, **options):
+    with lock(*names, **options) as held, transaction.atomic():
         yield held
 
 

@@ -45,3 +45,18 @@ def listed(name, state):
 
 def await_waiters(name, count=1):
     eventually(lambda: len(listed(name, "waiting")) == count)
+
+
+def together(spawn, jobs):
+    """Start each job in a process of its own at one moment, and return the results."""
+
+    def when_told(job):
+        yield
+        return job()
+
+    peers = [spawn(when_told, job) for job in jobs]
+    for peer in peers:
+        peer.result()
+    for peer in peers:
+        peer.resume()
+    return [peer.result() for peer in peers]

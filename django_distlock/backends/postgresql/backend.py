@@ -12,7 +12,6 @@ from django.db import Error
 from django_distlock.backends.base import MIN_PATIENCE
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.postgresql.sessions import (
-    ADVISORY_LOCKS,
     CallersTransaction,
     SideTransaction,
 )
@@ -20,7 +19,7 @@ from django_distlock.backends.sessions.backend import SessionBackend
 from django_distlock.backends.sessions.session import ENDED, Place
 from django_distlock.backends.sessions.side import SideSession
 from django_distlock.backends.sql import COUNTERS
-from django_distlock.db.raw import run_raw
+from django_distlock.db.raw import ADVISORY_LOCKS, run_raw
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.waiting import LONGEST_PAUSE, Pause
 

@@ -14,24 +14,20 @@ from contextlib import suppress
 from django.db import Error
 
 from django_distlock.backends.claims import Claim
-from django_distlock.backends.sessions.session import Session
+from django_distlock.backends.sessions.session import Full, Session
 from django_distlock.backends.sessions.side import GRACE, SideSession
 from django_distlock.db.links.base import LinkError
 from django_distlock.db.links.postgresql import PostgreSQLLink
-from django_distlock.db.raw import advisory, run_raw, sqlstate
+from django_distlock.db.raw import ADVISORY_LOCKS, advisory, run_raw, sqlstate
 from django_distlock.db.transactions import Transaction
 from django_distlock.exceptions import Deadlock
 from django_distlock.waiting import Pause
 
 LOCK_NOT_AVAILABLE, QUERY_CANCELED, DEADLOCK = "55P03", "57014", "40P01"
+OUT_OF_MEMORY = "53200"
 LONGEST_TIMEOUT = 2**31 - 1
 IN_ERROR = 3
 
-ADVISORY_LOCKS = (
-    "(SELECT classid::bigint << 32 | objid::bigint AS key, pid, granted FROM pg_locks"
-    " WHERE locktype = 'advisory' AND objsubid = 1 AND database ="
-    " (SELECT oid FROM pg_database WHERE datname = current_database())) AS locks"
-)
 # Rolling back undoes the settings of a wait, and an error, but not a session lock.
 END_WAIT = "ROLLBACK TO SAVEPOINT distlock; RELEASE SAVEPOINT distlock;"
 
@@ -97,6 +93,20 @@ class SideTransaction(AdvisorySession, SideSession):
     @property
     def pooled(self) -> bool:
         return self.server_id != self.link.announced_pid
+
+    def take(self, wanted: Sequence[tuple[Claim, int]], patience: float) -> None:
+        try:
+            super().take(wanted, patience)
+        except LinkError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            held = self.exclusive | self.shared.keys()
+            partial = [(key, claim.shared) for claim, key in wanted if key not in held]
+            self.link.run(f"ROLLBACK; {self._begin}", patience)
+            if partial:
+                self.unlock(partial, patience, last=False)
+            self.settle(patience)
+            raise Full(str(error)) from error
 
     def ask(self, expression: str, patience: float) -> int:
         begin, self._open = "" if self._open else self._begin, True

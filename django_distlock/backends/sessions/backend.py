@@ -10,7 +10,7 @@ from django_distlock.backends.claims import Claim
 from django_distlock.backends.lines import Lines
 from django_distlock.backends.sessions.board import Board
 from django_distlock.backends.sessions.pool import SessionPool
-from django_distlock.backends.sessions.session import Place, Session
+from django_distlock.backends.sessions.session import Full, Place, Session
 from django_distlock.backends.sessions.side import SideSession
 from django_distlock.backends.sql import SQLBackend
 from django_distlock.conf import BackendConfig
@@ -82,7 +82,7 @@ class SessionBackend(SQLBackend):
                 done.mutex.release()
                 return
             except BaseException as error:
-                if session:
+                if session and not isinstance(error, Full):
                     session.end()
                 self.pool.recover()
                 # A session that has answered before may have outlived its server.

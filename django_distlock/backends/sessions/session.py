@@ -16,6 +16,10 @@ from django_distlock.waiting import Pause, backoff
 ENDED = "its database connection ended"
 
 
+class Full(OSError):
+    """The server has no room for more locks. The session and its locks are sound."""
+
+
 @dataclass(slots=True)
 class Place:
     """A claim's ``state``: where it holds, or waits for, which key."""

@@ -31,7 +31,7 @@ class MySQLLink(SocketLink):
             "multi_statements": True,
         }
         try:
-            self.connection = wrapper.get_new_connection(params)
+            self.connection = self.driver.connect(**params)
         except self.driver.Error as error:
             raise LinkError(error) from error
         self.fd = self.connection.fileno()

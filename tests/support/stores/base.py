@@ -14,6 +14,7 @@ class Store:
     clients = ()
     #: What has ``down()`` and ``frozen()``; None if there is no server to fail.
     server = None
+    database_server = None
     across_processes = True
     #: Whether it runs the whole contract, or only tests that name it.
     whole_contract = True

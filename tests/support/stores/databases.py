@@ -18,6 +18,7 @@ def sql(statement):
 
 class OnPostgreSQL(Store):
     clients = ("psycopg2|psycopg",)
+    database_server = property(lambda self: running(PostgreSQL))
 
     @property
     def database(self):
@@ -26,6 +27,7 @@ class OnPostgreSQL(Store):
 
 class OnMariaDB(Store):
     clients = ("MySQLdb",)
+    database_server = property(lambda self: running(MariaDB))
 
     @property
     def database(self):

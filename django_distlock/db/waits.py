@@ -1,0 +1,83 @@
+"""Bounds on how long the caller's own statements wait for rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from django.db import DatabaseError, connections, transaction
+
+from django_distlock.conf import read_config
+from django_distlock.db.raw import run_raw, sqlstate
+from django_distlock.db.transactions import transaction_of
+from django_distlock.exceptions import Deadlock, LockTimeout
+
+TIMED_OUT = {"55P03", 1205, 3572}
+DEADLOCKED = {"40P01", 1213}
+LONGEST = 2_000_000
+
+
+@contextmanager
+def writing(using: str, name: str, timeout: float | None = None) -> Iterator[None]:
+    """``atomic()``, for a transaction that will read and then write.
+
+    SQLite has no row locks, and cannot wait for its write lock once it has read.
+    """
+    with transaction.atomic(using):
+        current = transaction_of(connections[using])
+        if current.connection.vendor == "sqlite" and current.can_commit():
+            timeout = read_config("default").timeout if timeout is None else timeout
+            if current.fence.take({("", name): False}, monotonic() + timeout, "inside"):
+                raise _timed_out(name, timeout)
+        yield
+
+
+@contextmanager
+def row_wait(using: str, name: str, timeout: float) -> Iterator[None]:
+    """Limit the wait for row locks. Use it inside an ``atomic()`` of its own."""
+    connection, seconds = connections[using], min(timeout, LONGEST)
+    try:
+        if connection.vendor == "postgresql":
+            usual, _ = run_raw(
+                connection,
+                "SELECT quote_literal(current_setting('lock_timeout')),"
+                f" set_config('lock_timeout', '{math.ceil(seconds * 1000)}', true)",
+            )
+            yield  # After an error, the rollback restores the setting.
+            run_raw(connection, f"SET LOCAL lock_timeout = {usual}")
+        elif connection.vendor == "mysql":
+            setting = "@@innodb_lock_wait_timeout"
+            run_raw(
+                connection,
+                f"SET @distlock = {setting}, {setting} = {math.ceil(seconds)}",
+            )
+            try:
+                yield
+            finally:
+                run_raw(connection, f"SET {setting} = @distlock")
+        else:
+            yield
+    except DatabaseError as error:
+        if error_code(error) in TIMED_OUT:
+            raise _timed_out(name, timeout) from error
+        if error_code(error) in DEADLOCKED:
+            raise Deadlock(
+                f"Waiting for {name} closed a cycle of transactions. Lock rows in one"
+                " locked_all(), or always in the same order.",
+                name=name,
+            ) from error
+        raise
+
+
+def error_code(error: BaseException) -> object:
+    return sqlstate(error.__cause__) or next(iter(error.args), None)
+
+
+def _timed_out(name: str, timeout: float) -> LockTimeout:
+    return LockTimeout(
+        f"Another transaction still had {name} locked after {timeout:g} s.",
+        name=name,
+        timeout=timeout,
+    )

@@ -1,0 +1,1 @@
+"""Work that runs once, though every host starts it."""

@@ -1,0 +1,84 @@
+"""Runs a program for as long as a lock is held, and no longer."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from django_distlock.core.held import Held
+from django_distlock.jobs import watchdog
+
+PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+HEARTBEAT = 0.05
+
+
+def supervise(command: Sequence[str], held: Held, grace: float) -> int:
+    """Return the program's exit code as a shell would report it."""
+    program, early = None, []
+
+    def pass_on(number: int, frame: object = None) -> None:
+        if program is None:
+            early.append(number)
+        else:
+            _signal_group(program.pid, number)
+
+    with _watchdog() as vouch, _handling(pass_on):
+        # A session of its own makes it, and its children, one process group.
+        program = subprocess.Popen(command, start_new_session=True)
+        for number in early:
+            pass_on(number)
+        while program.returncode is None and not held.lost:
+            expires = min(claim.expires for claim in held.claims.values())
+            vouch(program.pid, expires - time.monotonic())
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(HEARTBEAT)
+        if held.lost:
+            vouch(program.pid, grace)
+            _stop(program, grace)
+        vouch(0, HEARTBEAT)
+    code = program.returncode
+    return code if code >= 0 else 128 - code
+
+
+def _stop(program: subprocess.Popen[bytes], grace: float) -> None:
+    _signal_group(program.pid, signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        program.wait(grace)
+    _signal_group(program.pid, signal.SIGKILL)
+    program.wait()
+
+
+def _signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, number)
+
+
+@contextmanager
+def _watchdog() -> Iterator[Callable[[int, float], None]]:
+    command = [sys.executable, "-I", "-S", watchdog.__file__]
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
+    ) as dog:
+
+        def vouch(group: int, seconds: float) -> None:
+            assert dog.stdin
+            with suppress(BrokenPipeError):  # It has done its work, or was dismissed.
+                dog.stdin.write(f"{group} {max(0, min(seconds, 86_400))}\n".encode())
+
+        yield vouch
+
+
+@contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in PASSED_ON]
+    usual = [signal.signal(number, handler) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, old in zip(numbers, usual, strict=True):
+            signal.signal(number, old)

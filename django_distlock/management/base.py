@@ -1,0 +1,34 @@
+"""What the commands share."""
+
+from __future__ import annotations
+
+from argparse import ArgumentTypeError
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import BaseCommand, CommandError
+from django.db import DatabaseError
+
+from django_distlock.durations import to_seconds
+from django_distlock.exceptions import BackendUnavailable
+from django_distlock.text import printable
+
+
+def seconds(text: str) -> float:
+    try:
+        return to_seconds(text, "It")
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+class LockCommand(BaseCommand):
+    # They are run from cron, and in emergencies: quickly, whatever else is wrong.
+    requires_system_checks: list[str] = []
+    #: The exit code for a store or database that cannot be used.
+    unavailable = 2
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        try:
+            return super().execute(*args, **options)
+        except (BackendUnavailable, DatabaseError, ImproperlyConfigured) as error:
+            raise CommandError(printable(error), returncode=self.unavailable) from error

@@ -1,0 +1,16 @@
+from __future__ import annotations
+
+from django.http import HttpRequest, HttpResponse
+from django.utils.deprecation import MiddlewareMixin
+
+from django_distlock.views.refusals import refusal_for
+
+
+class ConflictMiddleware(MiddlewareMixin):
+    """Answer an uncaught conflict or timeout with 409, and an outage with 503."""
+
+    def process_exception(
+        self, request: HttpRequest, exception: Exception
+    ) -> HttpResponse | None:
+        refusal = refusal_for(exception)
+        return refusal.response(request) if refusal else None

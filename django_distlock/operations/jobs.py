@@ -1,0 +1,63 @@
+"""The ``once`` jobs and their last runs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from django.db import router
+
+from django_distlock.models.tables import Clock, Job
+
+MAX_JOBS = 200
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    name: str
+    backend: str
+    #: The period in seconds, if it has one.
+    per: float | None
+    started: datetime
+    seconds: float | None
+    host: str
+    pid: int
+    #: "running", "succeeded", "failed" or "interrupted".
+    outcome: str
+
+
+def jobs_database() -> str:
+    return router.db_for_write(Job)
+
+
+def last_runs(
+    listed: Collection[str], held: Collection[tuple[str, str]]
+) -> list[JobStatus]:
+    """Return the latest runs, given the backends that answered and their locks."""
+    runs = []
+    jobs = Job.objects.using(jobs_database()).exclude(started=0).annotate(now=Clock())
+    for job in jobs.order_by("-started")[:MAX_JOBS]:
+        name = json.loads(job.name)
+        died = (
+            job.outcome == Job.RUNNING
+            and job.backend in listed
+            and (job.backend, name) not in held
+        )
+        runs.append(
+            JobStatus(
+                name=name,
+                backend=job.backend,
+                per=job.period / 1e6 or None,
+                started=datetime.fromtimestamp(job.started / 1e6, timezone.utc),
+                seconds=job.finished and (job.finished - job.started) / 1e6,
+                host=job.host,
+                pid=job.pid,
+                # A claim may take a second to be listed.
+                outcome="interrupted"
+                if died and vars(job)["now"] - job.started > 1e6
+                else job.outcome,
+            )
+        )
+    return runs

@@ -1,0 +1,20 @@
+"""Names and times as the commands and the dashboard show them."""
+
+
+def printable(text: object) -> str:
+    """Spell out whatever a terminal or a browser would act on rather than show."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def brief(seconds: float) -> str:
+    """Return a length of time in its two largest units."""
+    if seconds < 60:
+        return f"{max(seconds, 0):.1f}s"
+    whole = int(seconds)
+    parts = whole // 86_400, whole // 3600 % 24, whole // 60 % 60, whole % 60
+    first = next(n for n, part in enumerate(parts) if part)
+    largest = list(zip(parts, "dhms", strict=True))[first : first + 2]
+    return "".join(f"{part}{unit}" for part, unit in largest if part)

@@ -1,0 +1,1 @@
+"""The parts of the view decorators, which ``django_distlock.decorators`` exports."""

@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import multiprocessing
+import os
+import random
+import time
+from contextlib import suppress
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management import BaseCommand, CommandParser, call_command
+from django.db import connections
+
+from django_distlock import InsufficientFunds, InsufficientStock, LockTimeout, lock
+from shop.models import Product, Voucher, Wallet, checkout
+
+PRODUCTS = {"Concert ticket": 45, "Teapot": 24, "Green tea": 6, "Notebook": 4}
+BUYERS = 9
+#: The buyers stop after this many seconds, if the server has not by then.
+SHIFT = 3600
+
+
+def keep_buying(number: int, server: int) -> None:
+    user, _ = User.objects.get_or_create(username=f"buyer-{number}")
+    wallet, _ = Wallet.objects.get_or_create(owner=user)
+    products, until = (
+        list(Product.objects.filter(name__in=PRODUCTS)),
+        time.time() + SHIFT,
+    )
+    while time.time() < until and os.getppid() == server:
+        (product,) = random.choices(products, [float(p.price) for p in products])
+        label = f"checkout by {user}"
+        with suppress(LockTimeout), lock(f"product:{product.pk}", label=label):
+            with lock("payment-provider", limit=3, label=label):
+                time.sleep(random.uniform(1, 4))
+            try:
+                checkout(wallet, product, 1)
+            except InsufficientStock:
+                product.add_stock(50)
+            except InsufficientFunds:
+                wallet.deposit(500)
+
+
+class Command(BaseCommand):
+    help = "Run the shop on this machine, with a login and some buyers."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--port", type=int, default=8000)
+
+    def handle(self, *args: Any, port: int, **options: Any) -> None:
+        call_command("migrate", verbosity=0)
+        if not User.objects.filter(username="admin").exists():
+            User.objects.create_superuser("admin", password="admin")
+        for name, price in PRODUCTS.items():
+            Product.objects.get_or_create(name=name, defaults={"price": price})
+        Voucher.objects.get_or_create(code="WELCOME", defaults={"value": 100})
+        call_command("nightly", stdout=self.stdout)
+        connections.close_all()
+        fork = multiprocessing.get_context("fork")
+        for number in range(1, BUYERS + 1):
+            fork.Process(
+                target=keep_buying, args=(number, os.getpid()), daemon=True
+            ).start()
+        self.stdout.write(
+            f"Open http://127.0.0.1:{port}/admin/django_distlock/lock/"
+            " and log in as admin, with the password admin."
+        )
+        call_command("runserver", f"127.0.0.1:{port}", use_reloader=False)

@@ -1,0 +1,117 @@
+import random
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db.models import F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from django_distlock import BackendUnavailable, once, testing
+from django_distlock.models.tables import Job
+from django_distlock.operations.report import gather
+from tests.support.locks import in_thread, together
+
+HOUR = 3600
+
+
+def let_pass(seconds):
+    """Move what is stored back, which is the same as moving the clock on."""
+    Job.objects.update(anchor=F("anchor") - round(seconds * 1e6))
+
+
+def test_the_first_caller_runs_it_and_the_rest_get_none(database):
+    @once("digest:{who}", per=timedelta(hours=1))
+    def digest(who):
+        assert in_thread(digest, who).result(20) is None
+        return who
+
+    assert [digest(who) for who in ("a", "a", "b\0")] == ["a", None, "b\0"]
+    let_pass(HOUR)
+    assert digest("a") == "a"
+
+
+def test_it_never_overlaps_itself_however_long_it_takes(database):
+    @once("slow", per=0.001)
+    def slow():
+        return [in_thread(slow).result(20) for _ in range(5)]
+
+    assert slow() == [None] * 5
+
+
+@pytest.mark.django_db
+def test_hosts_a_tenth_apart_get_one_run_in_each_period():
+    job = once("job", per="1h")(lambda: 1)
+
+    @given(st.lists(st.lists(st.floats(0, 0.1), min_size=1, max_size=3), max_size=8))
+    def check(periods):
+        Job.objects.all().delete()
+        now = 0
+        for number, offsets in enumerate(periods):
+            runs = 0
+            for offset in sorted(offsets):
+                let_pass((number + offset - now) * HOUR)
+                now, runs = number + offset, runs + (job() or 0)
+            assert runs == 1
+
+    check()
+
+
+@pytest.mark.django_db
+def test_calling_more_often_does_not_run_it_more_often():
+    job, runs = once("job", per=HOUR)(lambda: 1), 0
+    for _ in range(200):
+        runs += job() or 0
+        let_pass(HOUR / 20)
+    assert runs in (10, 11)
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(("retry_failed", "expected"), [(False, 1), (True, 2)])
+def test_a_failure_uses_up_its_period_unless_asked(retry_failed, expected):
+    runs = []
+
+    @once("job", per=HOUR, retry_failed=retry_failed)
+    async def job():
+        runs.append(1)
+        return 1 / (len(runs) - 1)
+
+    with pytest.raises(ZeroDivisionError):
+        async_to_sync(job)()
+    assert [run.outcome for run in gather().jobs] == ["failed"]
+    for _ in range(3):
+        async_to_sync(job)()
+    assert len(runs) == expected
+
+
+def test_an_outage_is_not_a_skip():
+    with testing.unavailable(), pytest.raises(BackendUnavailable):
+        once("job", per=1)(pytest.fail)()
+
+
+@pytest.mark.stores("postgresql")
+def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spawn):
+    period = 2
+    # The ticks straddle a round multiple of the period.
+    start = (time.time() // period + 2) * period - period / 40
+
+    def host(seed):
+        job, jitter = (
+            once("tick", per=period)(lambda: time.sleep(0.05) or 1),
+            random.Random(seed),
+        )
+        once("warm", per=1)(lambda: None)()
+        runs = 0
+        for tick in range(10):
+            with suppress(ValueError):
+                time.sleep(
+                    start + period * (tick + jitter.uniform(0, 0.05)) - time.time()
+                )
+            runs += job() or 0
+        return runs
+
+    assert (
+        sum(together(spawn, [lambda seed=seed: host(seed) for seed in range(3)])) == 10
+    )

@@ -1,0 +1,100 @@
+import signal
+import subprocess
+
+import psutil
+import pytest
+from django.core.management import CommandError, call_command
+
+from django_distlock import lock, testing
+from django_distlock.operations.report import gather
+from tests.support.locks import await_waiters, listed
+from tests.support.servers import eventually
+
+pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.usefixtures("database")]
+
+#: Prints the pid of a child that ignores SIGTERM, and waits.
+DAEMON = ("sh", "-c", "(trap '' TERM; exec sleep 100) & echo $!; wait")
+
+
+@pytest.fixture
+def run(launch):
+    def run(*args):
+        return launch("django", "distlock_run", *args, stdout=subprocess.PIPE)
+
+    return run
+
+
+def ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_it_passes_on_arguments_and_the_exit_code(run):
+    process = run("job", "--", "sh", "-c", 'echo "$@"; exit 3', "sh", "--", "--help")
+    assert (process.stdout.read(), process.wait()) == ("-- --help\n", 3)
+    assert [(job.name, job.outcome) for job in gather().jobs] == [("job", "failed")]
+
+
+def test_it_passes_on_signals(run):
+    process = run("job", "--", "sh", "-c", "echo up; exec sleep 100")
+    process.stdout.readline()
+    process.terminate()
+    assert process.wait(20) == 128 + signal.SIGTERM
+
+
+def test_it_skips_when_busy_or_not_due_and_force_keeps_the_schedule(tmp_path):
+    def runs(*options):
+        call_command("distlock_run", *options, "job", "touch", tmp_path / "ran")
+        return bool([path.unlink() for path in tmp_path.iterdir()])
+
+    with lock("job").acquire():
+        assert not runs()
+    assert [runs("--per", "1h", "--force"), runs("--per", "1h")] == [True, True]
+    assert [runs("--per", "1h"), runs("--per=1h", "--force"), runs()] == [
+        False,
+        True,
+        True,
+    ]
+    assert not runs("--per", "1h")
+
+
+def test_failures_have_exit_codes_of_their_own(tmp_path):
+    def code(*args):
+        with pytest.raises(CommandError) as caught:
+            call_command("distlock_run", *args)
+        return caught.value.returncode
+
+    with testing.unavailable():
+        assert code("job", "touch", tmp_path / "ran") == 69
+    assert not (tmp_path / "ran").exists()
+    assert [code("job"), code("job", "true", "--per=0"), code("job", "/no/such")] == [
+        64,
+        64,
+        127,
+    ]
+
+
+@pytest.mark.stores("sqlite", "postgresql")
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_standby_takes_over_and_the_old_program_is_gone(store, run, fault):
+    store.configure(LEASE=2)
+    leader = run("leader", "--standby", "--", *DAEMON)
+    child = int(leader.stdout.readline())
+    standby = run("leader", "--standby", "--", *DAEMON)
+    await_waiters("leader")
+    assert not ended(child)
+    leader.send_signal(fault)
+    assert int(standby.stdout.readline())
+    eventually(lambda: ended(child), 2)
+
+
+def test_a_leader_that_loses_its_lock_stops_its_program_and_children(store, run):
+    store.configure(LEASE=3)
+    leader = run("leader", "--", *DAEMON)
+    child = int(leader.stdout.readline())
+    eventually(lambda: listed("leader", "held"))
+    call_command("distlock_release", "leader", "--noinput")
+    assert leader.wait(20) == 75
+    eventually(lambda: ended(child))

@@ -1,0 +1,247 @@
+import asyncio
+import copy
+import pickle
+from decimal import Decimal
+
+import pytest
+from django.core import serializers
+from django.db import connection, migrations, models, transaction
+from django.db.migrations.state import ProjectState
+from django.test.utils import CaptureQueriesContext
+from hypothesis import given
+from hypothesis import strategies as st
+
+from django_distlock import VersionConflict, retry_on_conflict
+from django_distlock.models import VersionField
+from tests.app.models import Bargain, Book, Item, Legacy, Tally
+from tests.support.locks import together
+
+pytestmark = pytest.mark.usefixtures("database")
+each_model = pytest.mark.parametrize("model", [Item, Book, Bargain])
+
+
+def two_copies(model=Item):
+    pk = model.objects.create(name="old").pk
+    return model.objects.get(pk=pk), model.objects.get(pk=pk)
+
+
+CHANGES = {
+    "save": lambda row: row.save(),
+    "update_fields": lambda row: row.save(update_fields=["name"]),
+    "update": lambda row: type(row).objects.filter(pk=row.pk).update(name="new"),
+    "bulk_update": lambda row: type(row).objects.bulk_update([row], ["name"]),
+    "delete": lambda row: row.delete(),
+}
+
+
+@each_model
+def test_every_change_makes_every_stale_write_conflict(model):
+    for first in CHANGES.values():
+        for name, second in CHANGES.items():
+            if name == "update":
+                continue
+            fresh, stale = two_copies(model)
+            first(fresh)
+            stale.name = "stale"
+            with transaction.atomic():
+                with pytest.raises(VersionConflict):
+                    second(stale)
+                assert not Item.objects.filter(name="stale").exists()
+            assert stale.version == 1
+
+
+def test_a_conflict_carries_its_facts():
+    fresh, stale = two_copies()
+    fresh.save(update_fields=["name"])
+    fresh.save()
+    with pytest.raises(VersionConflict) as caught:
+        stale.save()
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.model, error.pk, error.expected, error.found) == (
+        "app.Item",
+        stale.pk,
+        1,
+        3,
+    )
+    fresh.delete()
+    with pytest.raises(VersionConflict, match="deleted"):
+        stale.save()
+    assert not Item.objects.exists()
+
+
+def test_a_versioned_save_is_one_statement():
+    row, _ = two_copies()
+    with CaptureQueriesContext(connection) as queries:
+        row.save()
+    assert len(queries) == 1
+
+
+def test_a_change_to_a_child_table_alone_raises_the_parents_version():
+    book, _ = two_copies(Book)
+    stale = Item.objects.get(pk=book.pk)
+    book.save(update_fields=["author"])
+    with pytest.raises(VersionConflict):
+        stale.save()
+    Book.objects.update(author="x")
+    with pytest.raises(VersionConflict):
+        book.save()
+
+
+@each_model
+def test_a_new_object_with_its_key_set_is_inserted_once(model):
+    row = model(pk=900, name="first")
+    row.save()
+    row.save()
+    with pytest.raises(VersionConflict):
+        model(pk=900, name="blind").save()
+    model(pk=900, name="informed", version=row.version).save()
+    assert model.objects.get().name == "informed"
+
+
+def test_deferred_fields_neither_hide_nor_invent_a_conflict():
+    fresh, _ = two_copies()
+    partial = [
+        Item.objects.only("name").get(),
+        Item.objects.defer("version", "price").get(),
+    ]
+    fresh.save()
+    for row in partial:
+        assert row.price == 0
+        with pytest.raises(VersionConflict):
+            row.save()
+    Item.objects.only("name").get().save()
+    with pytest.raises(ValueError, match="defer"):
+        models.QuerySet(Item).only("name").get().save()
+
+
+def test_bulk_update_is_all_or_nothing_and_can_be_repeated():
+    rows = Item.objects.bulk_create(Item(pk=n, name="a") for n in range(1, 4))
+    Item.objects.bulk_update(rows, ["name"])
+    Item.objects.filter(pk=3).update(price=1)
+    for row in rows:
+        row.name = "b"
+    with pytest.raises(VersionConflict):
+        Item.objects.bulk_update(rows, ["name"])
+    assert not Item.objects.filter(name="b").exists()
+    assert Item.objects.bulk_update(rows[:2], ["name"]) == 2
+    rows[0].save()
+
+
+def test_a_fixture_is_stored_as_it_is():
+    row, _ = two_copies()
+    dump = serializers.serialize("json", [row])
+    row.save()
+    next(serializers.deserialize("json", dump)).save()
+    assert Item.objects.get().version == 1
+
+
+def test_a_write_succeeds_exactly_when_its_copy_is_current():
+    @given(
+        st.lists(
+            st.tuples(st.integers(0, 2), st.sampled_from(["read", "save", "sell"]))
+        )
+    )
+    def check(moves):
+        row = Item.objects.create(stock=100)
+        copies, current, sold = [copy.copy(row) for _ in range(3)], {0, 1, 2}, 0
+        for who, move in moves:
+            if move == "read":
+                copies[who].refresh_from_db()
+                current.add(who)
+            elif move == "sell":
+                copies[who].take_stock()
+                sold += 1
+            elif who in current:
+                copies[who].save()
+                current = {who}
+            else:
+                with pytest.raises(VersionConflict):
+                    copies[who].save()
+        assert Item.objects.get(pk=row.pk).stock == 100 - sold
+
+    check()
+
+
+def test_the_field_can_be_added_to_rows_or_adopt_a_column():
+    state = ProjectState()
+    for operation in (
+        migrations.CreateModel("Old", [("id", models.AutoField(primary_key=True))]),
+        migrations.RunSQL("INSERT INTO old_old (id) VALUES (1)"),
+        migrations.AddField("Old", "version", VersionField()),
+        migrations.RunSQL("INSERT INTO old_old VALUES (2, 1798000000000000)"),
+    ):
+        before, state = state, state.clone()
+        operation.state_forwards("old", state)
+        with connection.schema_editor() as editor:
+            operation.database_forwards("old", editor, before, state)
+    model = state.apps.get_model("old", "Old")
+    try:
+        for fresh, stale in zip(model.objects.all(), model.objects.all(), strict=True):
+            fresh.save()
+            with pytest.raises(VersionConflict):
+                stale.save()
+    finally:
+        with connection.schema_editor() as editor:
+            editor.delete_model(model)
+    assert VersionField().deconstruct()[1] == "django_distlock.models.VersionField"
+
+
+def test_a_retry_undoes_the_failed_try_and_gives_up_in_the_end():
+    _, stale = two_copies()
+    Item.objects.update(price=1)
+    tries = []
+
+    def work(succeed_at):
+        tries.append(Tally.objects.create())
+        (Item.objects.get() if len(tries) == succeed_at else stale).save()
+
+    with transaction.atomic():
+        retry_on_conflict(work)(3)
+        assert (len(tries), Tally.objects.count()) == (3, 1)
+        with pytest.raises(VersionConflict):
+            retry_on_conflict(attempts=2)(work)(0)
+        assert (len(tries), Tally.objects.count()) == (5, 1)
+
+
+@pytest.mark.stores("sqlite")
+def test_an_async_function_is_retried_too():
+    outcomes = [VersionConflict(), VersionConflict()]
+
+    @retry_on_conflict
+    async def work():
+        if outcomes:
+            raise outcomes.pop()
+        return "done"
+
+    assert asyncio.run(work()) == "done"
+
+
+def test_workers_with_different_strategies_lose_nothing(spawn):
+    pk = Item.objects.create().pk
+
+    def raise_price(row):
+        row.price += 1
+
+    def using(strategy):
+        return lambda: [
+            Item.objects.modify(raise_price, pk=pk, strategy=strategy).pk
+            for _ in range(25)
+        ]
+
+    @retry_on_conflict
+    def by_hand():
+        row = Item.objects.get(pk=pk)
+        raise_price(row)
+        row.save()
+
+    jobs = [using(name) for name in ("pessimistic", "optimistic", "default") * 2]
+    together(spawn, [*jobs, lambda: [by_hand() for _ in range(25)]])
+    assert Item.objects.get().price == 175
+
+
+def test_a_field_of_any_name_works_without_the_mixin():
+    row = Legacy.objects.create(credit=Decimal(1))
+    Legacy.objects.update(quantity=1)
+    with pytest.raises(VersionConflict) as caught:
+        row.save()
+    assert caught.value.field == "revision"

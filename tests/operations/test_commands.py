@@ -1,0 +1,243 @@
+import json
+import signal
+import subprocess
+import threading
+from io import StringIO
+
+import pytest
+from django.core import checks
+from django.core.management import CommandError, call_command
+from django.db import transaction
+
+from django_distlock import LockLost, atomic_lock, lock, once
+from django_distlock.operations.report import gather
+from tests.app.models import Tally
+from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
+from tests.support.servers import Redis, eventually, running
+
+LOCMEM = {"BACKEND": "django_distlock.backends.locmem.LocMemBackend"}
+HOSTILE = "<script>alert(1)</script>\x1b[2J\n\ud800"
+
+
+def command(*args, **options):
+    """Return what a command printed, and its exit code."""
+    out = StringIO()
+    try:
+        call_command(*args, stdout=out, **options)
+    except CommandError as error:
+        return out.getvalue(), error.returncode
+    return out.getvalue(), 0
+
+
+def test_status_and_release_work_across_processes(store, spawn):
+    store.configure(LEASE=3)
+
+    def hold_until_told():
+        told = threading.Event()
+        with pytest.raises(LockLost), lock("order:7", on_lost=lambda _: told.set()):
+            yield
+            assert told.wait(20)
+
+    holder = spawn(hold_until_told)
+    holder.result()
+    waiter = spawn(hold, "order:7")
+    await_waiters("order:7")
+    eventually(lambda: listed("order:7", "held"))
+    status = json.loads(command("distlock_status", "order:*", "--json")[0])
+    assert [(b["alias"], b["ok"]) for b in status["backends"]] == [("default", True)]
+    assert [(r["name"], r["state"], r["pid"]) for r in status["locks"]] == [
+        ("order:7", "held", holder.pid),
+        ("order:7", "waiting", waiter.pid),
+    ]
+    text, code = command("distlock_release", "order:7", "--noinput")
+    assert (f"pid {holder.pid}" in text, code) == (True, 0)
+    waiter.result()
+    holder.step()
+
+
+@pytest.mark.django_db
+def test_the_table_is_aligned_plain_and_most_troubled_first():
+    once("digest", per=60)(lambda: None)()
+    with lock("calm"), lock(HOSTILE, label="\x1b]0;x\x07").acquire():
+        waiter = in_thread(lambda: lock(HOSTILE).acquire().release())
+        await_waiters(HOSTILE)
+        text, code = command("distlock_status")
+        assert "\x1b[" in command("distlock_status", force_color=True)[0]
+        assert "calm" not in command("distlock_status", "<*")[0]
+    waiter.result(20)
+    assert code == 0
+    assert text.replace("\n", "").isprintable()
+    heading, held, waiting, calm = text.split("\n\n")[1].splitlines()
+    assert held.startswith(r"<script>alert(1)</script>\x1b[2J\n\ud800")
+    column = heading.index("STATE")
+    assert [row[column:].split("  ")[0] for row in (held, waiting, calm)] == [
+        "held",
+        "waiting #1",
+        "held",
+    ]
+    assert "digest  1m " in text
+
+
+@pytest.mark.django_db
+def test_older_than_sets_the_exit_code():
+    with lock("a"):
+        assert command("distlock_status", "--older-than", "1h")[1] == 0
+        assert command("distlock_status", "--older-than", "0")[1] == 1
+    assert command("distlock_status", "--backend", "typo")[1] == 2
+
+
+@pytest.mark.stores("sqlite")
+def test_watch_repeats_until_interrupted(launch):
+    watch = launch(
+        "django", "distlock_status", "--watch", "--json", stdout=subprocess.PIPE
+    )
+    assert json.loads(watch.stdout.readline())["locks"] == []
+    with lock("a"):
+        eventually(lambda: json.loads(watch.stdout.readline())["locks"])
+    watch.send_signal(signal.SIGINT)
+    assert watch.wait(20) == 0
+
+
+@pytest.mark.stores("redis+sqlite")
+@pytest.mark.parametrize("fault", ["down", "frozen"])
+def test_a_dead_backend_shows_as_such_while_the_others_list(store, settings, fault):
+    location = running(Redis).url.replace("//", "//:hunter2@")
+    settings.DISTLOCK = {
+        "default": LOCMEM,
+        "redis": store.entry(LOCATION=location, LEASE=600),
+    }
+    with getattr(store.server, fault)(), lock("a"):
+        text, code = command("distlock_status", "--json")
+    status = json.loads(text)
+    assert ([b["ok"] for b in status["backends"]], code) == ([True, False], 2)
+    assert [record["name"] for record in status["locks"]] == ["a"]
+    assert "hunter2" not in text
+
+
+@pytest.mark.stores("redis")
+def test_a_deadlock_across_backends_is_named(store, settings, spawn):
+    settings.DISTLOCK = settings.DISTLOCK | {"db": {"KEY_PREFIX": store.prefix}}
+
+    def cross(first, second):
+        with lock("a", backend=first):
+            yield
+            with lock("a", backend=second, timeout=60):
+                pass
+
+    peers = [spawn(cross, "default", "db"), spawn(cross, "db", "default")]
+    for peer in peers:
+        peer.result()
+    peers[0].resume()
+    spawn(hold, "a", {"timeout": 60})
+    await_waiters("a", 2)
+    assert not gather().deadlocks
+    peers[1].resume()
+    (cycle,) = eventually(lambda: gather().deadlocks)
+    assert {waiter.pid for waiter in cycle} == {peer.pid for peer in peers}
+    assert "Deadlock" in command("distlock_status")[0]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_wait_for_a_row_is_shown(database):
+    Tally.objects.create()
+    with transaction.atomic():
+        Tally.objects.update(value=1)
+        waiter = in_thread(lambda: Tally.objects.update(value=2))
+        # InnoDB refreshes its tables only if they are left unread for a moment.
+        (blocker,) = eventually(
+            lambda: gather().blockers or threading.Event().wait(0.2)
+        )
+        assert "app_tally" in command("distlock_status")[0]
+    waiter.result(20)
+    assert "app_tally" in blocker.table
+    assert blocker.waiting != blocker.blocking
+    assert blocker.state.startswith("idle in transaction")
+
+
+def test_release_asks_and_takes_only_the_holder_that_it_showed(database, monkeypatch):
+    handles = [lock("a").acquire()]
+    eventually(lambda: listed("a", "held"))
+    monkeypatch.setattr("builtins.input", lambda prompt: "no")
+    assert command("distlock_release", "a")[1] == 1
+
+    def hand_over(prompt):
+        handles.pop().release()
+        handles.append(lock("a", label="next").acquire())
+        eventually(lambda: [r.label for r in listed("a", "held")] == ["next"])
+        return " Yes"
+
+    monkeypatch.setattr("builtins.input", hand_over)
+    assert command("distlock_release", "a")[1] == 1
+    with handles[0]:
+        assert not is_free("a")
+    assert command("distlock_release", "a")[1] == 1
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_release_says_which_other_locks_go_with_a_connection(spawn):
+    def hold_two():
+        with lock("a", "b"):
+            yield
+
+    spawn(hold_two).result()
+    eventually(lambda: listed("b", "held"))
+    assert "'b' would go too" in command("distlock_release", "a", "--noinput")[0]
+    eventually(lambda: is_free("b"))
+
+
+@pytest.mark.stores("redis", "redis+mysql", "redis+sqlite")
+def test_release_says_whether_a_transaction_still_blocks(spawn):
+    def in_a_transaction():
+        with atomic_lock("a"):
+            yield
+
+    spawn(hold, "b").result()
+    assert "No open transaction" in command("distlock_release", "b", "--noinput")[0]
+    spawn(in_a_transaction).result()
+    assert "still blocks" in command("distlock_release", "a", "--noinput")[0]
+
+
+def check_ids(**options):
+    return [message.id for message in checks.run_checks(tags=["distlock"], **options)]
+
+
+def test_local_memory_is_flagged_for_production_only(settings, monkeypatch):
+    settings.DISTLOCK = {"default": LOCMEM}
+    assert check_ids() == []
+    assert check_ids(include_deployment_checks=True) == ["distlock.W002"]
+    monkeypatch.delattr("django.core.mail.outbox")
+    assert check_ids() == check_ids(include_deployment_checks=True) == ["distlock.W002"]
+
+
+@pytest.mark.stores("sqlite")
+def test_sqlites_transaction_mode_is_checked(store):
+    assert check_ids(include_deployment_checks=True) == ["distlock.W005"]
+    store.configure({"OPTIONS": {"transaction_mode": "immediate"}})
+    assert check_ids(include_deployment_checks=True) == []
+
+
+@pytest.mark.stores("redis")
+def test_checks_connect_only_when_asked(store):
+    with store.server.down():
+        assert (
+            check_ids(databases=["default"])
+            == check_ids(include_deployment_checks=True)
+            == []
+        )
+        assert check_ids(include_deployment_checks=True, databases=["default"]) == [
+            "distlock.W007"
+        ]
+
+
+@pytest.mark.parametrize(
+    "strategies",
+    [
+        ["x"],
+        {"app.Nothing": "default"},
+        {"app.Item": "typo"},
+        {"app.Tally": "optimistic"},
+    ],
+)
+def test_bad_strategies_are_an_error(settings, strategies):
+    settings.DISTLOCK_STRATEGIES = strategies
+    assert check_ids() == ["distlock.E002"]

@@ -1,0 +1,16 @@
+from html.parser import HTMLParser
+
+
+def inputs(html):
+    """Return what a browser would send for a page's inputs."""
+    found = {}
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attrs):
+            attrs = dict(attrs)
+            sent = attrs.get("type") not in {"submit", "checkbox"}
+            if tag == "input" and sent and "name" in attrs:
+                found[attrs["name"]] = attrs.get("value") or ""
+
+    Reader().feed(str(html))
+    return found

@@ -1,0 +1,48 @@
+import pytest
+from django.db import transaction
+from django.http import HttpResponse
+from django.test import RequestFactory
+
+from django_distlock import LockTimeout, held_locks, lock, testing
+from django_distlock.decorators import lock_view
+from tests.app.models import Tally
+from tests.app.urls import KINDS
+from tests.support.locks import is_free
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_busy_is_409_and_an_outage_503_and_neither_runs_the_view(caller, kind):
+    client = caller("ann", kind)
+    url, name = f"/locked/{kind}/7/", f"order:7:{client.user.pk}"
+    with testing.busy(name):
+        busy = client.post(url)
+    with testing.unavailable():
+        down = client.post(url, headers={"Accept": "text/html"})
+    assert (busy.status_code, busy["Retry-After"], down.status_code) == (409, "1", 503)
+    assert b"order" not in busy.content + down.content
+    assert not Tally.objects.exists()
+    assert client.post(url).status_code == 201
+    assert is_free(name)
+
+
+@pytest.mark.parametrize(
+    "name", [lambda request: "x:GET", lambda request, pk: f"x:{request.method}"]
+)
+def test_a_name_can_be_a_callable(name):
+    view = lock_view(name)(lambda request, pk: HttpResponse(held_locks()[0].name))
+    assert view(RequestFactory().get("/"), pk=1).content == b"x:GET"
+
+
+def test_under_atomic_requests_the_lock_lasts_until_the_commit():
+    with transaction.atomic():
+        lock_view("a")(lambda request: HttpResponse())(RequestFactory().get("/"))
+        assert not is_free("a")
+    assert is_free("a")
+
+
+def test_a_timeout_of_the_views_own_lock_is_not_swallowed():
+    view = lock_view("a")(lambda request: lock("b").acquire())
+    with testing.busy("b"), pytest.raises(LockTimeout):
+        view(RequestFactory().get("/"))
