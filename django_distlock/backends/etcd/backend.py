@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from time import time_ns
 from typing import Any
 
@@ -14,26 +13,20 @@ from django_distlock.backends.etcd.api import DELETE, RANGE, TXN
 from django_distlock.backends.etcd.channels import read_settings
 from django_distlock.backends.etcd.client import Client, LeaseGone
 from django_distlock.backends.etcd.leases import Lease
+from django_distlock.backends.etcd.operations import (
+    deletion,
+    key_of,
+    keys_in,
+    listing,
+    lookup,
+    oldest_first,
+    stored,
+    within,
+)
 from django_distlock.backends.ordered.attempts import Attempt
 from django_distlock.backends.ordered.backend import OrderedBackend, Place, batches
+from django_distlock.backends.ordered.keys import number_of
 from django_distlock.conf import BackendConfig
-
-
-def within(folder: str) -> dict[str, Any]:
-    # "0" is the character after "/".
-    return {"key": f"{folder}/".encode(), "range_end": f"{folder}0".encode()}
-
-
-def listing(folder: str) -> dict[str, Any]:
-    return {"request_range": within(folder) | {"keys_only": True}}
-
-
-def oldest_first(pairs: Iterable[Any]) -> list[Any]:
-    return sorted(pairs, key=attrgetter("create_revision"))
-
-
-def queue_in(result: Any) -> list[str]:
-    return [pair.key.decode() for pair in oldest_first(result.response_range.kvs)]
 
 
 class EtcdBackend(OrderedBackend):
@@ -65,55 +58,70 @@ class EtcdBackend(OrderedBackend):
         return lease
 
     def _renew(self, lease: Lease, attempt: Attempt) -> set[str]:
-        keys = lease.renew(attempt)
+        stems = lease.renew(attempt)
         # A put that was given up on can still land, after the delete that undid it.
-        for strays in batches([key for key in keys if key not in lease.keys]):
+        for strays in batches(lease.strays(stems)):
             self._delete(strays, attempt)
-        return keys
+        return stems
 
     def enqueue(self, claims: Sequence[Claim], attempt: Attempt) -> list[list[str]]:
         lease = self._fresh_lease(attempt)
-        renewed, operations = lease.renewed, []
-        for claim in claims:
-            place: Place = claim.state
-            if place.session:
-                place.session.keys.discard(place.stem)
-            place.key, place.session = place.stem, lease
-            lease.keys.add(place.key)
-            # Put twice, a key keeps its create revision, and so its place.
-            put = {"key": place.key.encode(), "value": claim.note(), "lease": lease.id}
-            operations += [{"request_put": put}, listing(place.folder)]
+        places: list[Place] = [claim.state for claim in claims]
+        if places[0].session not in (None, lease):
+            self.remove(places, attempt)  # Or a claim would wait behind itself.
+        renewed, request = lease.renewed, TXN.request()
+        for claim, place in zip(claims, places, strict=True):
+            if place.session is not lease:
+                lease.lend(claim)
+            # Put twice, a key keeps its create revision, and so its turn.
+            put = request.success.add().request_put
+            put.key, put.value, put.lease = place.stem.encode(), claim.note(), lease.id
+            request.success.add(**listing(place.folder))
         try:
-            results = self._transact(operations, attempt)
+            results = self.client.call(TXN, request, attempt).responses
         except LeaseGone:
             lease.end()
             raise
-        for claim in claims:
+        except BaseException:
+            lease.retire_stems()
+            raise
+        queues = [keys_in(result) for result in results[1::2]]
+        for claim, place, queue in zip(claims, places, queues, strict=True):
+            place.key = next(k for k in reversed(queue) if k.startswith(place.stem))
             claim.confirm(renewed, lease.seconds)
-        return [queue_in(result) for result in results[1::2]]
+        return queues
 
     def remove(self, places: Sequence[Place], attempt: Attempt) -> list[Place]:
+        lent = [place for place in places if place.session]
         try:
-            counts = self._delete([place.stem for place in places], attempt)
+            # A stem that may have been lent again needs its revision checked.
+            keys = [
+                place.stem
+                if place.session and place.session.recall(place)
+                else place.key or place.stem
+                for place in places
+            ]
+            found = self._delete(keys, attempt)
+        except BaseException:
+            for place in lent:
+                place.session.retire_stems()
+            raise
         finally:
-            # Not before: a renewal would take the key for a stray, and delete it first.
-            for place in places:
-                if place.session:
-                    place.session.keys.discard(place.stem)
-        return [place for place, count in zip(places, counts, strict=True) if not count]
+            for place in lent:
+                place.session.take_back(place)
+        return [place for place, was in zip(places, found, strict=True) if not was]
 
-    def _delete(self, keys: Sequence[str], attempt: Attempt) -> list[int]:
-        if len(keys) == 1:
+    def _delete(self, keys: Sequence[str], attempt: Attempt) -> list[bool]:
+        if len(keys) == 1 and keys[0].endswith("_"):
             request = DELETE.request(key=keys[0].encode())
-            return [self.client.call(DELETE, request, attempt).deleted]
-        deletes = [{"request_delete_range": {"key": key.encode()}} for key in keys]
-        results = self._transact(deletes, attempt)
-        return [result.response_delete_range.deleted for result in results]
+            return [self.client.call(DELETE, request, attempt).deleted > 0]
+        results = self._transact([{"request_txn": deletion(k)} for k in keys], attempt)
+        return [result.response_txn.succeeded for result in results]
 
     def prolong(self, claims: Sequence[Claim], attempt: Attempt) -> None:
         by_lease: dict[Lease, dict[str, Claim]] = defaultdict(dict)
         for claim in claims:
-            if (place := claim.state) and place.session:
+            if (place := claim.state) and place.key:
                 by_lease[place.session][place.key] = claim
         for lease, members in by_lease.items():
             seen = self._renew(lease, attempt)
@@ -123,7 +131,7 @@ class EtcdBackend(OrderedBackend):
                     claim.lose("its etcd lease has ended")
                 continue
             # The leader alone has answered, and it may be behind, or deposed.
-            doubtful = [key for key in members if key not in seen]
+            doubtful = [key for key in members if stored(key).decode() not in seen]
             gone = self.absent(doubtful or list(members)[:1], attempt)
             for key, claim in members.items():
                 if key in gone:
@@ -133,18 +141,13 @@ class EtcdBackend(OrderedBackend):
 
     def read(self, folders: Sequence[str], attempt: Attempt) -> list[list[str]]:
         results = self._transact([listing(folder) for folder in folders], attempt)
-        return [queue_in(result) for result in results]
+        return [keys_in(result) for result in results]
 
     def absent(self, keys: Sequence[str], attempt: Attempt) -> set[str]:
-        gone = set()
+        gone: set[str] = set()
         for batch in batches(keys):
-            counts = [
-                {"request_range": {"key": key.encode(), "count_only": True}}
-                for key in batch
-            ]
-            for key, result in zip(batch, self._transact(counts, attempt), strict=True):
-                if not result.response_range.count:
-                    gone.add(key)
+            results = self._transact([lookup(key) for key in batch], attempt)
+            gone |= set(batch).difference(*map(keys_in, results))
         return gone
 
     def watch(self, keys: Sequence[str], attempt: Attempt) -> None:
@@ -157,7 +160,7 @@ class EtcdBackend(OrderedBackend):
         request = RANGE.request(**everything if folder is None else within(folder))
         queues: dict[str, dict[str, bytes]] = defaultdict(dict)
         for pair in oldest_first(self.client.call(RANGE, request, attempt).kvs):
-            key = pair.key.decode()
+            key = key_of(pair)
             queues[key.rpartition("/")[0]][key] = pair.value
         return list(queues.values())
 
@@ -167,7 +170,7 @@ class EtcdBackend(OrderedBackend):
     def _token(self, key: str, attempt: Attempt) -> int | None:
         # The base carries tokens over a loss of all data, when revisions restart.
         base = f"{self.root}/token-base".encode()
-        reads = [{"request_range": {"key": each}} for each in (base, key.encode())]
+        reads = [{"request_range": {"key": base}}, lookup(key)]
         results = self._transact(reads, attempt)
         if not results[0].response_range.kvs:
             put = {"key": base, "value": b"%d" % (time_ns() // 1000)}
@@ -177,8 +180,11 @@ class EtcdBackend(OrderedBackend):
                 failure=reads,
             )
             results = self.client.call(TXN, request, attempt).responses[-2:]
-        (start,), own = (result.response_range.kvs for result in results)
-        return int(start.value) + int(own[0].create_revision) if own else None
+        start = int(results[0].response_range.kvs[0].value)
+        return start + number_of(key) if key in keys_in(results[1]) else None
+
+    def rest(self) -> None:
+        self.client.rest()
 
     def close(self) -> None:
         self.client.close()

@@ -21,6 +21,8 @@ FILES = ("ca_cert", "cert_key", "cert_cert")
 GRPC_OPTIONS = {
     # Or a forked child would be given its parent's connection.
     "grpc.use_local_subchannel_pool": 1,
+    # Before a load balancer can forget the connection without a word.
+    "grpc.client_idle_timeout_ms": 50_000,
     "grpc.enable_retries": 0,
     "grpc.enable_http_proxy": 0,
     "grpc.max_receive_message_length": -1,

@@ -72,9 +72,10 @@ class Client:
                     self._stream = Stream(self._name, channel, self._watches)
                 stream = self._stream
             if not stream.watch(keys, seconds):
-                # A stream keeps the token that it began with, and that may expire.
-                channel.logged_in = False
-                stream.cancel()
+                if stream.over:  # It keeps the token that it began with.
+                    channel.logged_in = False
+                else:
+                    self._leave(channel)
                 raise Setback(stream.problem)
             return stream
 
@@ -133,15 +134,24 @@ class Client:
             return Setback(details)
         if code not in PASSING:
             return Refusal(details)
-        if not channel.closed:
-            # A new channel, too, has none of the old one's back-off to sit out.
-            self._turn = self._endpoints.servers.index(channel.server) + 1
-            channel.close()
+        self._leave(channel)
         attempt.unreachable += code == Code.UNAVAILABLE and "etcdserver" not in details
         if attempt.unreachable > len(self._endpoints.servers):
             return Refusal(details)
         silent = code == Code.DEADLINE_EXCEEDED
         return Setback("the server did not answer in time" if silent else details)
+
+    def _leave(self, channel: Channel) -> None:
+        """Go on to the next member, or to this one without gRPC's back-off."""
+        if not channel.closed:
+            self._turn = self._endpoints.servers.index(channel.server) + 1
+            channel.close()
+
+    def rest(self) -> None:
+        """End the stream, which keeps gRPC from closing an idle connection."""
+        with self._gate:
+            if self._stream:
+                self._stream.cancel()
 
     def close(self) -> None:
         channel, stream = self._channel, self._stream

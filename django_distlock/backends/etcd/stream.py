@@ -13,7 +13,9 @@ import grpc
 
 from django_distlock.backends.etcd.api import WATCH
 from django_distlock.backends.etcd.channels import Channel
+from django_distlock.backends.etcd.operations import stored
 from django_distlock.backends.ordered.watches import Watches
+from django_distlock.pool import release_own
 
 
 class Stream:
@@ -22,11 +24,12 @@ class Stream:
 
     def __init__(self, name: str, channel: Channel, watches: Watches) -> None:
         self._watches = watches
-        self._requests: queue.Queue[Any] = queue.Queue()
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         #: Keys whose watch is yet to be confirmed. etcd answers in order.
         self._asked: deque[str] = deque()
         #: The id of each key's watch, which is ``None`` until then.
         self._ids: dict[str, int | None] = {}
+        self._keys: dict[int, str] = {}
         self._changed = threading.Condition()
         self._call = WATCH.bind(channel.grpc.stream_stream)(
             iter(self._requests.get, None), metadata=channel.metadata
@@ -40,13 +43,19 @@ class Stream:
         Starting from a past one would save a read, but etcd serves such watches
         only ten times a second, and may have compacted the revision away.
         """
-        deadline = monotonic() + seconds
+        try:
+            return self._watch(keys, monotonic() + seconds)
+        except BaseException:
+            release_own([self._changed])
+            raise
+
+    def _watch(self, keys: list[str], deadline: float) -> bool:
         with self._changed:
             for key in keys:
                 if key not in self._ids:
                     self._ids[key] = None
                     self._asked.append(key)
-                    create = {"key": key.encode(), "filters": ["NOPUT"]}
+                    create = {"key": stored(key), "filters": ["NOPUT"]}
                     self._requests.put(WATCH.request(create_request=create))
             while not self.over and any(self._ids.get(k, 0) is None for k in keys):
                 if not self._changed.wait(deadline - monotonic()):
@@ -57,7 +66,7 @@ class Stream:
         for key in keys:
             with self._changed:
                 if (watch_id := self._ids.get(key)) is not None:
-                    del self._ids[key]
+                    del self._ids[key], self._keys[watch_id]
                     cancel = {"watch_id": watch_id}
                     self._requests.put(WATCH.request(cancel_request=cancel))
             self._watches.deleted(key)
@@ -79,9 +88,11 @@ class Stream:
                     break
                 if response.created:
                     with self._changed:
-                        self._ids[self._asked.popleft()] = response.watch_id
+                        key = self._keys[response.watch_id] = self._asked.popleft()
+                        self._ids[key] = response.watch_id
                         self._changed.notify_all()
-                self.deleted(event.kv.key.decode() for event in response.events)
+                if response.events and (gone := self._keys.get(response.watch_id)):
+                    self.deleted([gone])
         except grpc.RpcError as error:
             self.problem = error.details() or self.problem
         finally:

@@ -48,6 +48,8 @@ class Place:
     session: Any = None
     #: Whether it found its name's queue empty.
     alone = False
+    #: Whether its removal has begun.
+    leaving = False
     #: The nearest keys that are in its way, and whether they are all that are.
     near: Sequence[str] = ()
     sees_all = False
@@ -147,7 +149,6 @@ class OrderedBackend(BaseBackend):
                 if later := claims[index + 1 :]:
                     self.ask(self.remove, [other.state for other in later], claim)
                     for other in later:
-                        other.confirm(float("inf"), 0)  # Nothing is left to renew.
                         other.state = None
                 return False
         return True
@@ -216,7 +217,13 @@ class OrderedBackend(BaseBackend):
         return records
 
     def force(self, record: LockRecord) -> bool:
-        return not self.ask(self._release, [self.place(record)])
+        place = self.place(record)
+        for queue in self.ask(self.notes, place.folder):
+            for key, note in queue.items():
+                if read_note(note, self.alias, held=False).id == record.id:
+                    place.key = key
+                    return not self.ask(self._release, [place])
+        return False
 
     def ping(self) -> None:
         self.ask(self.read, [self.folder("")])

@@ -1,4 +1,4 @@
-"""The key of a claim: ``ROOT/DIGEST/ID_CAPACITY_``, to which a store may add.
+"""The key of a claim: its stem, ``ROOT/DIGEST/ID_CAPACITY_``, and the store's number.
 
 Processes exclude each other only while they agree on this, so it never changes.
 The key carries the mode, so that a list of keys is enough to tell whose turn it is.
@@ -26,6 +26,10 @@ def root_of(path: str, prefix: str) -> str:
 
 def stem_of(folder: str, claim_id: str, shared: bool, limit: int) -> str:
     return f"{folder}/{claim_id}_{0 if shared else limit}_"
+
+
+def number_of(key: str) -> int:
+    return int(key.rpartition("_")[2])
 
 
 def mode_of(key: str) -> _Mode:

@@ -16,6 +16,7 @@ from kazoo.protocol.states import EventType
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.ordered.attempts import Attempt
 from django_distlock.backends.ordered.backend import OrderedBackend, Place, batches
+from django_distlock.backends.ordered.keys import number_of
 from django_distlock.backends.zookeeper.options import read_settings
 from django_distlock.backends.zookeeper.requests import (
     ANY_VERSION,
@@ -36,10 +37,6 @@ def failed(result: object) -> bool:
     return isinstance(result, Exception)
 
 
-def sequence(key: str) -> int:
-    return int(key.rpartition("_")[2])
-
-
 class ZooKeeperBackend(OrderedBackend):
     def __init__(self, config: BackendConfig) -> None:
         endpoints, self._options = read_settings(config)
@@ -54,13 +51,14 @@ class ZooKeeperBackend(OrderedBackend):
         with self._mutex:
             if self._session is None or self._session.over:
                 name = f"distlock-zookeeper-{self.alias}"
-                session = Session(name, self._options, self.patience, self._adopt_lease)
+                session = Session(name, self._options, self.patience)
                 session.open()
                 self._session = session
             return self._session
 
-    def _adopt_lease(self, granted: float) -> None:
-        self.lease = granted
+    def _confirm(self, claim: Claim, sent: float, session: Session) -> None:
+        self.lease = session.assurance  # The core times its renewals by it.
+        claim.confirm(sent, session.assurance)
 
     def enqueue(self, claims: Sequence[Claim], attempt: Attempt) -> list[list[str]]:
         places: list[Place] = [claim.state for claim in claims]
@@ -78,7 +76,7 @@ class ZooKeeperBackend(OrderedBackend):
             self._found(session, nodes, [places], attempt)
         queues = self._join(session, nodes, attempt)
         for claim in claims:
-            claim.confirm(sent, session.lease)
+            self._confirm(claim, sent, session)
         return queues
 
     def _create(self, path: str, flags: int, data: bytes = b"") -> Any:
@@ -160,9 +158,11 @@ class ZooKeeperBackend(OrderedBackend):
         session, sent = self.session(), monotonic()
         live = []
         for claim in claims:
-            if (place := claim.state) and place.session is session:
+            if not ((place := claim.state) and place.key):
+                continue
+            if place.session is session:
                 live.append((claim, place.key))
-            elif place:
+            else:
                 claim.lose("its ZooKeeper session has ended")
         if live:
             # A write, since a server that is cut off from the rest still answers reads.
@@ -172,7 +172,7 @@ class ZooKeeperBackend(OrderedBackend):
                 if key in gone:
                     claim.lose()
                 else:
-                    claim.confirm(sent, session.lease)
+                    self._confirm(claim, sent, session)
 
     def _each(self, kind: Any, paths: Sequence[str], attempt: Attempt) -> list[Any]:
         requests = [Reads([kind(p, None) for p in batch]) for batch in batches(paths)]
@@ -187,8 +187,8 @@ class ZooKeeperBackend(OrderedBackend):
     def _in_order(self, folder: str, names: Any, attempt: Attempt) -> list[str]:
         if failed(names) or not names:
             return []
-        keys = [f"{folder}/{name}" for name in sorted(names, key=sequence)]
-        if sequence(keys[0]) >= 0 and sequence(keys[-1]) < LAST_SEQUENCE:
+        keys = [f"{folder}/{name}" for name in sorted(names, key=number_of)]
+        if number_of(keys[0]) >= 0 and number_of(keys[-1]) < LAST_SEQUENCE:
             return keys
         nodes = self._existing(keys, attempt)
         return sorted(nodes, key=lambda key: nodes[key][1].czxid)
@@ -241,14 +241,15 @@ class ZooKeeperBackend(OrderedBackend):
         if not connect:
             return []
         self.ping()
-        if abs(self.lease - self.config.lease) < 0.002:
+        asked, granted = self.config.lease, self.session().lease
+        if abs(granted - asked) < 0.002:  # It is counted in milliseconds.
             return []
-        bound = "max" if self.lease < self.config.lease else "min"
+        bound = "max" if granted < asked else "min"
         return [
             checks.Warning(
-                f"DISTLOCK[{self.alias!r}] asks for a LEASE of {self.config.lease:g} s,"
-                f" but ZooKeeper grants {self.lease:g} s, which is what locks get.",
-                hint=f"Set LEASE to {self.lease:g}, or change {bound}SessionTimeout"
+                f"DISTLOCK[{self.alias!r}] asks for a LEASE of {asked:g} s,"
+                f" but ZooKeeper grants {granted:g} s, which is what locks get.",
+                hint=f"Set LEASE to {granted:g}, or change {bound}SessionTimeout"
                 " on the servers.",
                 id="distlock.W006",
             )

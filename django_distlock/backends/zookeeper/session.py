@@ -7,7 +7,7 @@ that the server granted, nor sends a request of ours, nor ever gives a session u
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -52,17 +52,10 @@ class Session(ConnectionHandler):  # type: ignore[misc]
     back nodes that their owners gave up for lost.
     """
 
-    def __init__(
-        self,
-        name: str,
-        options: dict[str, Any],
-        patience: float,
-        on_lease: Callable[[float], None],
-    ) -> None:
+    def __init__(self, name: str, options: dict[str, Any], patience: float) -> None:
         # With servers to spare, a silent one must leave time to try the next.
         self._handshake = patience / 2 if len(options["hosts"]) > 1 else patience
         self._patience = patience
-        self._on_lease = on_lease
         client = KazooClient(
             handler=Handler(name, patience, self._handshake), **options
         )
@@ -83,7 +76,20 @@ class Session(ConnectionHandler):  # type: ignore[misc]
     # On callers' threads
 
     def open(self) -> None:
-        self.client.start_async()
+        try:
+            self.client.start_async()
+        except BaseException:
+            self.end()
+            raise
+
+    @property
+    def assurance(self) -> float:
+        """For how many seconds from an answered write the session is sure to live."""
+        if not self.client.last_zxid >> 32:  # No epoch, so a server on its own.
+            return self.lease
+        # A follower tells the leader of our requests only now and then. If it is cut
+        # off first, the timeout runs from our last ping, up to a third of it earlier.
+        return self.lease * 2 / 3
 
     def await_server(self, attempt: Attempt) -> None:
         # The round that is under way may have begun before the server came back.
@@ -191,7 +197,6 @@ class Session(ConnectionHandler):  # type: ignore[misc]
             raise
         # kazoo keeps two thirds of the granted milliseconds, and drops the rest.
         self.lease = round(read_timeout * 3 / 2) / 1000
-        self._on_lease(self.lease)
         self._cut_off = math.inf
         self._ready.set()
         return read_timeout, connect_timeout

@@ -46,9 +46,9 @@ class Etcd(Server):
             "--heartbeat-interval", 50, "--election-timeout", 500, *self.options,
         ]  # fmt: skip
 
-    def request(self, method, path, body=None):
+    def request(self, method, path, body=None, **headers):
         with closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as line:
-            line.request(method, path, body)
+            line.request(method, path, body, headers)
             response = line.getresponse()
             return response.status, response.read().decode()
 

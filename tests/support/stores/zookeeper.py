@@ -15,6 +15,8 @@ from tests.support.servers import (
 from tests.support.stores.base import Store
 
 JAR = Path("/usr/share/java/zookeeper.jar")
+# TLS needs the second, which the first's manifest leaves out.
+CLASS_PATH = f"{JAR}:{JAR.with_name('netty-codec.jar')}"
 QUICK_AND_SMALL = (
     "-Xmx192m", "-Xshare:auto", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData", "-Dzookeeper.jmx.log4j.disable=true",
@@ -43,7 +45,7 @@ class ZooKeeper(Server):
         ]  # fmt: skip
         (self.folder / "zoo.cfg").write_text("\n".join(lines))
         java = [program("java"), *QUICK_AND_SMALL, *self.properties()]
-        return [*java, "-cp", JAR, self.main, "zoo.cfg"]
+        return [*java, "-cp", CLASS_PATH, self.main, "zoo.cfg"]
 
     def report(self, word):
         with suppress(OSError), socket.create_connection((HOST, self.port), 1) as line:

@@ -1,0 +1,302 @@
+"""What ZooKeeper and etcd have in common."""
+
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from django_distlock import BackendUnavailable, LockTimeout, held_locks, lock
+from django_distlock.core.registry import get_backend
+from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
+from tests.support.proxy import Proxy
+from tests.support.servers import eventually, free_port
+
+pytestmark = pytest.mark.stores("zookeeper", "etcd")
+in_a_group = pytest.mark.stores("zookeeper-ensemble", "etcd-cluster")
+
+#: Per store: its port, a scheme, and its counts of requests and of watches.
+PORT = {"zookeeper": 2181, "etcd": 2379}
+SCHEME = {"zookeeper": "zk", "etcd": "http"}
+REQUESTS = {"zookeeper": "packets_received", "etcd": "grpc_server_msg_received_total"}
+WATCHES = {"zookeeper": "watch_count", "etcd": "etcd_debugging_mvcc_watcher_total"}
+
+
+def await_watches(store, count):
+    eventually(lambda: store.server.metric(WATCHES[store.name]) == count)
+
+
+@pytest.fixture
+def proxy(store):
+    with Proxy(store.server.port) as proxy:
+        store.configure(LEASE=60, **store.settings_through([proxy.port]))
+        assert is_free("warm")
+        yield proxy
+        store.configure()
+
+
+def test_locations_as_people_type_them(store):
+    port, scheme = PORT[store.name], SCHEME[store.name]
+    for typed, understood in [
+        (" a:1 , B:2 ,", "a:1,b:2"),
+        ("a:1 b:2;a:1", "a:1,b:2"),
+        (["a:1", " b"], f"a:1,b:{port}"),
+        (("[::1]:7",), "[::1]:7"),
+        (f"{scheme.upper()}://a:1/, {scheme}://b:2/", "a:1,b:2"),
+        ("a:1,b:2/apps//shop/", "a:1,b:2/apps/shop"),
+        (f"{scheme}://me:s3cret, /#@a:1,b:2/x", "a:1,b:2/x"),
+        (f"{scheme}://me:s3cret@a:1,{scheme}://me:s3cret@b:2", "a:1,b:2"),
+    ]:
+        store.configure(LOCATION=typed)
+        assert get_backend().location == understood
+
+
+def test_bad_settings_are_explained_without_their_secrets(store):
+    for location, options, problem in [
+        (None, {}, "must list servers"),
+        (" , ", {}, "must list servers"),
+        ([("a", 1)], {}, "must list servers"),
+        ("a:99999", {}, "must list servers"),
+        ("a:1/x/../y", {}, "must list servers"),
+        ("me:s3cret", {}, "must list servers"),
+        ("me:s3cret@x@a:1", {}, "percent-encode"),
+        ("redis://me:s3cret@a:1", {}, "scheme must be"),
+        ("a:1/x,b:2/y", {}, "must agree"),
+        ("a:1", {"password": "s3cret"}, "both a user and a password"),
+        ("a:1", {"pasword": "s3cret"}, "unknown OPTIONS"),
+    ]:
+        store.configure(LOCATION=location, OPTIONS=options)
+        with pytest.raises(ImproperlyConfigured, match=problem) as caught:
+            get_backend()
+        assert "s3cret" not in str(caught.value)
+
+
+def test_a_path_keeps_projects_apart(store, settings):
+    location = store.settings()["LOCATION"]
+    settings.DISTLOCK = {
+        "default": store.entry(LOCATION=f"{location}/{store.prefix}/a"),
+        "other": store.entry(LOCATION=f"{location}/{store.prefix}/b"),
+    }
+    with lock("a"):
+        assert is_free("a", backend="other")
+        assert [record.backend for record in held_locks()] == ["default"]
+
+
+def test_a_dead_server_is_reported_at_once_and_a_live_one_beside_it_is_found(store):
+    dead = [free_port(), free_port()]
+    store.configure(**store.settings_through(dead))
+    started = time.monotonic()
+    with pytest.raises(BackendUnavailable, match="refused"):
+        lock("a").acquire()
+    assert time.monotonic() - started < get_backend().patience
+    for _ in range(5):  # The first to be tried is drawn by lot.
+        store.configure(**store.settings_through([*dead, store.server.port]))
+        assert is_free("a")
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_claim_whose_reply_is_lost_is_queued_once(proxy, others):
+    with ExitStack() as stack:
+        for _ in range(others):
+            stack.enter_context(lock("a", limit=2).acquire())
+            assert is_free("a", limit=2)
+        proxy.drop_reply_to(b"unanswered")
+        with lock("a", limit=others + 1, label="unanswered", timeout=5):
+            assert proxy.dropped
+            assert len(held_locks()) == others + 1
+    assert not held_locks()
+
+
+def test_a_release_whose_reply_is_lost_is_no_loss(proxy):
+    with lock("a") as held:
+        proxy.drop_reply_to(get_backend().folder("a").encode())
+    assert proxy.dropped
+    assert not held.lost
+    assert not held_locks()
+
+
+def test_a_release_that_fails_is_retried_though_the_session_lives_on(store, proxy):
+    with lock("other") as other:
+        with lock("a"):
+            get_backend().patience = 0.2
+            proxy.target_port = free_port()
+            proxy.cut()
+        get_backend().patience = 5
+        proxy.target_port = store.server.port
+        eventually(lambda: is_free("a"))
+        assert not other.lost
+
+
+def test_a_second_release_spares_the_next_claim(store):
+    with lock("a") as first:
+        claims = list(first.claims.values())
+    with lock("a"):
+        assert get_backend().release(claims) == claims
+        assert not is_free("a")
+
+
+def test_a_cut_connection_costs_neither_a_lock_nor_a_wake_up(store, proxy):
+    with lock("a"):
+        waiter = in_thread(lock("a").acquire)
+        await_watches(store, 1)
+        (before,) = listed("a", "waiting")
+        proxy.cut()
+        assert not is_free("a")
+    with waiter.result(10):
+        assert listed("a", "held")[0].id == before.id
+
+
+def test_a_waiter_stays_out_when_those_just_ahead_leave(store, spawn):
+    with lock("a"):
+        quitters = []
+        for count in 1, 2:
+            quitters.append(spawn(hold, "a"))
+            await_waiters("a", count)
+        last = in_thread(lock("a", timeout=1).acquire)
+        await_waiters("a", 3)
+        for quitter in quitters:
+            quitter.signal(signal.SIGINT)
+        with pytest.raises(LockTimeout):
+            last.result(10)
+
+
+def test_a_waiter_whose_own_key_is_gone_does_not_enter_without_one(store):
+    store.configure(LEASE=60)
+    with lock("a"):
+        waiter = in_thread(lock("a").acquire)
+        await_watches(store, 1)
+        assert get_backend().force(*listed("a", "waiting"))
+    with waiter.result(10):
+        assert not is_free("a")
+
+
+def test_in_any_mix_of_modes_just_those_whose_turn_it_is_are_inside(store):
+    store.configure(LEASE=60)
+    dice, claims = random.Random(7), {}
+    modes = [{}, {"shared": True}, {"shared": True}, {"limit": 2}, {"limit": 4}]
+
+    def settled():
+        records = held_locks()
+        holders = {record.label for record in records if record.state == "held"}
+        inside = {label for label, future in claims.items() if future.done()}
+        assert inside <= holders
+        return len(records) == len(claims) and inside == holders
+
+    for step in range(150):
+        if step < 100 and (len(claims) < 12 or dice.random() < 0.4):
+            asked = lock("a", label=str(step), timeout=60, **dice.choice(modes))
+            claims[str(step)] = in_thread(asked.acquire)
+            eventually(lambda: len(held_locks()) == len(claims))
+        elif claims:
+            holder = dice.choice([label for label in claims if claims[label].done()])
+            claims.pop(holder).result().release()
+        eventually(settled)
+    assert not claims
+
+
+def test_a_hand_over_takes_few_requests_however_many_wait(store):
+    store.configure(LEASE=60)
+    with lock("a"):
+        waiters = [in_thread(lambda: lock("a").acquire().release()) for _ in range(200)]
+        await_watches(store, 200)
+        before = store.server.metric(REQUESTS[store.name])
+    for waiter in waiters:
+        waiter.result(30)
+    assert store.server.metric(REQUESTS[store.name]) - before < 8 * 200
+    await_watches(store, 0)
+
+
+def test_thousands_of_locks_are_taken_renewed_and_listed_in_batches(store):
+    def usage():
+        return threading.active_count(), psutil.Process().num_fds()
+
+    store.configure(LEASE=60)
+    with lock("warm"), ExitStack() as stack:
+        idle, before = usage(), store.server.metric(REQUESTS[store.name])
+        for call in range(5):
+            held = stack.enter_context(lock(*(f"{call}:{n}" for n in range(1000))))
+            get_backend().renew(list(held.claims.values()))
+        assert len(held_locks()) == 5001
+        assert store.server.metric(REQUESTS[store.name]) - before < 500
+        assert all(now <= then + 2 for now, then in zip(usage(), idle, strict=True))
+
+
+def test_the_longest_names_fit_in_a_request(store):
+    names = [f"{n:03}{'𝄞' * 997}" for n in range(130)]
+    with lock(*names, label="𝄞" * 1000):
+        assert [record.name for record in held_locks()] == names
+
+
+def test_tokens_rise_across_a_loss_of_all_data(store):
+    for _ in range(5):
+        with lock("a") as held:
+            token = held.token
+    store.configure()
+    with store.server.down():
+        store.server.wipe()
+    with lock("a") as held:
+        assert held.token > token
+
+
+def test_forking_while_other_threads_hold_and_wait(spawn):
+    def fork_among_threads():
+        def work():
+            rounds = 0
+            while not done.is_set() and rounds < 10_000:
+                with lock("busy"):
+                    rounds += 1
+
+        done, statuses = threading.Event(), []
+        with lock("mine"):
+            workers = [in_thread(work) for _ in range(3)]
+            for _ in range(15):
+                with lock("busy"):
+                    pass
+                if (child := os.fork()) == 0:
+                    try:
+                        signal.alarm(20)
+                        with lock("busy"):
+                            verdict = not is_free("mine")
+                        os._exit(0 if verdict else 1)
+                    finally:
+                        os._exit(2)
+                statuses.append(os.waitpid(child, 0)[1])
+            done.set()
+        for worker in workers:
+            worker.result(20)
+        return statuses
+
+    assert spawn(fork_among_threads).result() == [0] * 15
+
+
+@in_a_group
+def test_a_holder_and_a_waiter_outlast_the_leader(store, spawn):
+    with ExitStack() as outage:
+        with lock("a") as held:
+            token = held.token
+            waiter = spawn(hold, "a", {"timeout": 60})
+            await_waiters("a")
+            outage.enter_context(store.fail_over())
+            with lock("b"):
+                assert not is_free("a")
+            assert not waiter.has_result()
+        assert waiter.result() > token
+
+
+@in_a_group
+def test_a_silent_member_is_left_for_another(store):
+    with ExitStack() as stack:
+        proxies = [stack.enter_context(Proxy(each.port)) for each in store.servers]
+        store.configure(LEASE=6, **store.settings_through([p.port for p in proxies]))
+        with lock("a"):
+            waiter = in_thread(lock("a").acquire)
+            await_waiters("a")
+            max(proxies, key=lambda each: each.requests).requests_flow.clear()
+            lock("b").acquire().release()
+        waiter.result(10).release()
+        store.configure()

@@ -1,0 +1,223 @@
+"""What is ZooKeeper's own: paths, sessions, ACLs and TLS."""
+
+import logging
+import threading
+
+import pytest
+import trustme
+from django.core.exceptions import ImproperlyConfigured
+
+from django_distlock import BackendUnavailable, LockLost, held_locks, lock
+from django_distlock.core.registry import get_backend
+from tests.support.locks import await_waiters, hold, in_thread, is_free
+from tests.support.proxy import Proxy
+from tests.support.servers import HOST, eventually, free_port, running
+from tests.support.stores.zookeeper import ZooKeeper
+
+pytestmark = pytest.mark.stores("zookeeper")
+
+
+class Strict(ZooKeeper):
+    """Grants only sessions of 1.5 to 2 s, sweeps often, and has a port for TLS."""
+
+    def __init__(self):
+        self.secure_port = free_port()
+        super().__init__(
+            "minSessionTimeout=1500",
+            "maxSessionTimeout=2000",
+            f"secureClientPort={self.secure_port}",
+            f"secureClientPortAddress={HOST}",
+            "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
+            "ssl.keyStore.location=server.pem",
+            "ssl.trustStore.location=ca.pem",
+            "ssl.hostnameVerification=false",
+        )
+
+    def prepare(self):
+        from cryptography.hazmat.primitives import serialization as pem
+
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.folder / "ca.pem")
+        for name in "server", "client":
+            issued = authority.issue_cert(HOST)
+            key = pem.load_pem_private_key(issued.private_key_pem.bytes(), None)
+            # Java reads PKCS #8 only.
+            key = key.private_bytes(
+                pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()
+            )
+            chain = issued.cert_chain_pems[0].bytes()
+            (self.folder / f"{name}.pem").write_bytes(key + chain)
+
+    def properties(self):
+        return [*super().properties(), "-Dznode.container.checkIntervalMs=100"]
+
+
+@pytest.fixture
+def strict(store):
+    return running(Strict)
+
+
+def test_how_a_name_becomes_a_path(store):
+    location = store.settings()["LOCATION"]
+    for chroot, prefix, folder in [
+        ("", "", "/distlock/7a6a44c8354ced6b80f3990f8790fb4c"),
+        ("/x", "shop/é", "/x/distlock:shop%2F%C3%A9/a8948e5b4c408f4c67c6a68a53f7ac22"),
+    ]:
+        store.configure(LOCATION=location + chroot, KEY_PREFIX=prefix)
+        for mode, capacity in ({}, 1), ({"shared": True}, 0), ({"limit": 7}, 7):
+            with store.server.client() as client:
+                with lock("report:42", **mode):
+                    node = f"{held_locks()[0].id}_{capacity}_0000000000"
+                    assert client.get_children(folder) == [node]
+                    assert client.exists(f"{folder}/{node}").ephemeralOwner
+                assert not client.exists(folder)
+
+
+def test_the_last_of_several_to_leave_removes_the_folder(store):
+    readers = [lock("a", "b", shared=True).acquire() for _ in range(3)]
+    for reader in readers:
+        reader.release()
+    with store.server.client() as client:
+        assert client.get_children(get_backend().root) == []
+
+
+def test_the_server_removes_the_folder_of_a_killed_holder(store, strict, spawn):
+    store.configure(**store.settings_through([strict.port]))
+    holder = spawn(hold, "a")
+    holder.result()
+    with strict.client() as client:
+        assert client.exists(get_backend().folder("a"))
+        holder.kill()
+        eventually(lambda: not client.exists(get_backend().folder("a")))
+
+
+@pytest.mark.parametrize("number", ["2147483647", "-2147483648"])
+def test_a_sequence_that_has_run_out_does_not_reorder_the_queue(store, number):
+    with store.server.client() as client, lock("b"):
+        folder = get_backend().folder("a")
+        for name in "z_1_2147483647", f"a_1_{number}":
+            client.create(f"{folder}/{name}", ephemeral=True, makepath=True)
+        backend = get_backend()
+        assert backend.ask(backend.read, [folder]) == [
+            [f"{folder}/z_1_2147483647", f"{folder}/a_1_{number}"]
+        ]
+        assert not is_free("a")
+
+
+def test_a_reader_waits_only_for_writers_ahead_of_it(store):
+    with lock("a"):
+        reader = in_thread(lock("a", shared=True).acquire)
+        await_waiters("a")
+        writer = in_thread(lock("a").acquire)
+        await_waiters("a", 2)
+    with reader.result(10):
+        assert not writer.done()
+    writer.result(10).release()
+
+
+@pytest.mark.parametrize(
+    ("asked", "granted", "setting"),
+    [(60, "2 s", "maxSessionTimeout"), (0.5, "1.5 s", "minSessionTimeout")],
+)
+def test_a_clamped_session_is_reported(store, strict, asked, granted, setting):
+    store.configure(LEASE=asked, **store.settings_through([strict.port]))
+    assert get_backend().check(connect=False) == []
+    (warning,) = get_backend().check(connect=True)
+    assert (warning.id, warning.level) == ("distlock.W006", logging.WARNING)
+    assert f"grants {granted}" in warning.msg
+    assert setting in warning.hint
+    store.configure(LEASE=1.7, **store.settings_through([strict.port]))
+    assert get_backend().check(connect=True) == []
+
+
+def test_a_clamped_session_is_the_lease_by_the_holders_own_clock(store, strict):
+    with Proxy(strict.port) as proxy, strict.client() as client:
+        store.configure(LEASE=60, **store.settings_through([proxy.port]))
+        with pytest.raises(LockLost), lock("a") as held:
+            (claim,) = held.claims.values()
+            taken = claim.confirmed
+            eventually(lambda: claim.confirmed > taken, 5)
+            proxy.requests_flow.clear()
+            eventually(lambda: not client.exists(claim.state.key))
+            assert held.lost
+            proxy.requests_flow.set()
+        assert is_free("a")
+        store.configure()
+
+
+@pytest.mark.stores("zookeeper", "zookeeper-ensemble")
+def test_a_holder_allows_for_what_a_follower_has_not_reported(store):
+    store.configure(LEASE=30)
+    with lock("a") as held:
+        claim = held.claims["a"]
+        trusted = 30 if len(store.servers) == 1 else 20
+        assert claim.expires - claim.confirmed == pytest.approx(trusted)
+    assert get_backend().check(connect=True) == []
+
+
+def test_a_session_that_was_given_up_is_not_revived_by_a_restart(store):
+    def connection_threads():
+        return [t for t in threading.enumerate() if "distlock-zookeeper" in t.name]
+
+    store.configure(LEASE=1)
+    held, session = lock("a").acquire(), get_backend().session()
+    with store.server.down():
+        eventually(lambda: session.over and not connection_threads())
+        assert held.lost
+    with store.server.client() as client:
+        eventually(lambda: not client.exists(held.claims["a"].state.key))
+    held.release()
+
+
+def test_a_password_keeps_others_out_and_is_never_shown(store, caplog):
+    caplog.set_level(1)
+    location = store.settings()["LOCATION"]
+    store.configure(LOCATION=f"me:s3cret%40@{location}")
+    assert is_free("a")
+    store.configure(OPTIONS={"user": "me", "password": "s3cret@"})
+    with lock("a") as held:
+        assert held.token
+    for options in {"user": "me", "password": "s3cret?"}, {}:
+        store.configure(OPTIONS=options)
+        for action in lock("a").acquire, held_locks, get_backend().ping:
+            with pytest.raises(BackendUnavailable, match="password") as caught:
+                action()
+            assert "s3cret" not in str(caught.value)
+    assert "Auth(" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+def test_a_login_that_the_server_turns_down_is_an_error(store):
+    store.configure(OPTIONS={"auth_data": [("no-such-scheme", "x")]})
+    with pytest.raises(BackendUnavailable, match="authentication failed"):
+        lock("a").acquire()
+
+
+def test_tls_checks_both_ends(store, strict, tmp_path):
+    files = {"ca": strict.folder / "ca.pem", "certfile": strict.folder / "client.pem"}
+    store.configure(LOCATION=f"zks://{HOST}:{strict.secure_port}", OPTIONS=files)
+    with lock(*(f"n{n}" for n in range(200)), timeout=10):
+        assert len(held_locks()) == 200
+    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    for host, options, problem in [
+        (HOST, files | {"ca": tmp_path / "other.pem"}, "certificate verify failed"),
+        ("localhost", files, "unavailable"),
+        (HOST, files | {"ca": tmp_path / "missing.pem"}, "No such file"),
+        (HOST, {"ca": files["ca"]}, "unavailable"),
+    ]:
+        store.configure(LOCATION=f"{host}:{strict.secure_port}", OPTIONS=options)
+        with pytest.raises(BackendUnavailable, match=problem):
+            lock("a").try_acquire()
+
+
+def test_options_that_cannot_work_are_refused(store):
+    for location, options, problem in [
+        ("a", {"use_ssl": "yes"}, "must be a bool"),
+        ("a", {"auth_data": ["digest"]}, "pairs"),
+        ("a", {"keyfile": "k.pem"}, "no certfile"),
+        ("zks://a", {"use_ssl": False}, "disagree"),
+        ("zk://a", {"ca": "ca.pem"}, "disagree"),
+    ]:
+        store.configure(LOCATION=location, OPTIONS=options)
+        with pytest.raises(ImproperlyConfigured, match=problem):
+            get_backend()
