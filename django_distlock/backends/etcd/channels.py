@@ -27,6 +27,9 @@ GRPC_OPTIONS = {
     "grpc.enable_http_proxy": 0,
     "grpc.max_receive_message_length": -1,
 }
+# A channel that is never used nor closed. With its last one gRPC shuts down, in the
+# background, and a fork that meets the shutdown hangs the child or the parent.
+_anchor: list[grpc.Channel] = []
 
 
 def read_settings(config: BackendConfig) -> Endpoints:
@@ -63,6 +66,8 @@ class Channel:
         options = list((GRPC_OPTIONS | endpoints.options["grpc_options"]).items())
         paths = [endpoints.options.get(key) for key in FILES]
         target = f"dns:///{server}"  # A host may well be named "unix".
+        if not _anchor:
+            _anchor.append(grpc.insecure_channel(target))
         if endpoints.secure or any(paths):
             try:
                 pems = [Path(path).read_bytes() if path else None for path in paths]
