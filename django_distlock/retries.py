@@ -26,7 +26,7 @@ _random = random.SystemRandom()
 
 def _pauses(count: int) -> Iterator[float]:
     """Yield growing random pauses, so that rivals stop colliding."""
-    for gap in islice(backoff(0.005, 0.5), count):
+    for gap in islice(backoff(0.02, 0.5), count):
         yield _random.uniform(0, gap)
 
 

@@ -19,7 +19,9 @@ def wait_for_socket(fd: int, seconds: float, *, writing: bool = False) -> bool:
     """Return whether a socket became ready in time."""
     poller = select.poll()
     poller.register(fd, select.POLLOUT if writing else select.POLLIN)
-    return bool(poller.poll(max(0.0, min(seconds, LONGEST_PAUSE)) * 1000))
+    if not 0 <= seconds <= LONGEST_PAUSE:
+        seconds = LONGEST_PAUSE if seconds > 0 else 0
+    return bool(poller.poll(seconds * 1000))
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:

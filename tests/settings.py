@@ -37,6 +37,12 @@ TEMPLATES = [
         },
     }
 ]
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "level": "ERROR"}},
+    "loggers": {"django.request": {"handlers": ["stderr"]}},
+}
 ROOT_URLCONF = "tests.app.urls"
 STATIC_URL = "/static/"
 ALLOWED_HOSTS = ["testserver", "127.0.0.1", "localhost"]

@@ -80,13 +80,13 @@ class Claim:
                 self.bell.ring()
 
     def close(self, now: float) -> None:
-        if self.granted and not self.closed and now > self.expires:
+        if now > self.expires and self.granted:
             self.lose(EXPIRED)
         self.closed = True
 
     @property
     def lost(self) -> bool:
-        if self.granted and self.loss is None and monotonic() > self.expires:
+        if self.granted and not self.closed and monotonic() > self.expires:
             self.lose(EXPIRED)
         return self.loss is not None
 

@@ -15,7 +15,7 @@ class Lines:
 
     def __init__(self, front: int = 1) -> None:
         self._front = front
-        self._lines: dict[Hashable, dict[Claim, None]] = {}
+        self._lines: dict[Hashable, dict[str, Claim]] = {}
         self._mutex = threading.Lock()
 
     def __contains__(self, key: Hashable) -> bool:
@@ -25,12 +25,12 @@ class Lines:
     def join(self, key: Hashable, claim: Claim) -> Iterator[None]:
         try:
             with self._mutex:
-                self._lines.setdefault(key, {})[claim] = None
+                self._lines.setdefault(key, {})[claim.id] = claim
             yield
         finally:
             with self._mutex:
                 line = self._lines.get(key, {})
-                line.pop(claim, None)
+                line.pop(claim.id, None)
                 if not line:
                     self._lines.pop(key, None)
             self.ring(key)
@@ -38,12 +38,13 @@ class Lines:
     def front(self, key: Hashable) -> list[Claim]:
         with self._mutex:
             # An interrupt can keep a claim from leaving the line by itself.
-            line = (claim for claim in self._lines.get(key, ()) if not claim.closed)
+            line = (
+                claim for claim in self._lines.get(key, {}).values() if not claim.closed
+            )
             return list(islice(line, self._front))
 
-    def members(self, key: Hashable) -> list[Claim]:
-        with self._mutex:
-            return list(self._lines.get(key, ()))
+    def find(self, key: Hashable, claim_id: str) -> Claim | None:
+        return self._lines.get(key, {}).get(claim_id)
 
     def ring(self, key: Hashable) -> None:
         for claim in self.front(key):

@@ -39,7 +39,7 @@ class NamedLockSession(SideSession):
         return f"(IS_FREE_LOCK({mysql_name(key)}) <=> 1)"
 
     def ask(self, expression: str, patience: float) -> int:
-        ((answer,),) = self.link.run(f"SELECT {expression}", patience)
+        ((answer,),) = self.link.run(f"SELECT {expression} AS n", patience)
         self.used = True
         return int(answer)
 

@@ -26,6 +26,8 @@ LEASES = "django_distlock_lease"
 CLAIM_ID = re.compile(r"[0-9a-f-]+")
 #: Counter rows. More let more names be claimed at once; the number is stored state.
 STRIPES = 8
+#: Rows that a waiter reads, however long the queue is.
+WINDOW = 16
 #: The bounds of the gap between polls, in seconds.
 QUICKEST, SLOWEST = 0.001, 0.25
 
@@ -45,6 +47,10 @@ class Row(NamedTuple):
         return self.capacity
 
 
+def _holding(queue: list[Row]) -> list[Row]:
+    return queue[: count_granted(queue)]
+
+
 class TableBackend(SQLBackend):
     supports_push = False
 
@@ -57,7 +63,7 @@ class TableBackend(SQLBackend):
                 " Leave BACKEND out, and the right one is chosen."
             )
         if self.on_sqlite:
-            self.location = lock_file(self.wrapper)
+            self.location = lock_file(self.database_name)
         self.expiry = f"{self.dialect.NOW} + {round(self.lease * 1e6)}"
         self.lines = Lines()
 
@@ -79,12 +85,14 @@ class TableBackend(SQLBackend):
             f"INSERT INTO {LEASES} (id, scope, digest, ticket, capacity, expires, note)"
             f" VALUES {', '.join(rows)}"
             f" {self.dialect.UPSERT.format('expires', self.expiry)}",
+            window=WINDOW if len(claims) == 1 else None,
             patience=self.patience_for(claims[0]),
         )
         for index, claim in enumerate(claims):
             claim.confirm(sent, self.lease)
-            self._look([claim], queues[claim.state])
-            if not claim.granted:
+            if any(row.id == claim.id for row in _holding(queues[claim.state])):
+                claim.grant(sent, self.lease)
+            else:
                 if later := claims[index + 1 :]:
                     self._delete([other.id for other in later])
                     for other in later:
@@ -101,42 +109,47 @@ class TableBackend(SQLBackend):
                 # Soon if the queue is short and moving; lazily if it is stuck.
                 gap = max(QUICKEST * ahead, (monotonic() - moved) / 10)
                 yield claim.pause(min(gap, SLOWEST))
-                waiters = self.lines.members(claim.name)
                 queue = self._queues(
-                    f"digest = '{claim.state}'", patience=self.patience_for(claim)
+                    f"digest = '{claim.state}'",
+                    window=WINDOW,
+                    patience=self.patience_for(claim),
                 )[claim.state]
-                ahead = self._look(waiters, queue)
+                ahead = self._serve(claim, queue)
                 if queue[:1] != head:
                     head, moved = queue[:1], monotonic()
 
-    def _look(self, claims: Sequence[Claim], queue: list[Row]) -> int:
-        """Grant the claims whose turn it is. Return how many turns away the next is."""
+    def _serve(self, looker: Claim, queue: list[Row]) -> int:
+        """Grant this process's waiters their turns; return how far off the next is."""
         granted, turns = count_granted(queue), []
-        places = {row.id: place for place, row in enumerate(queue)}
-        for claim in claims:
-            if claim.id not in places:
-                claim.lose()
-            elif places[claim.id] >= granted:
-                turns.append(places[claim.id] + 1 - granted)
-            elif not claim.granted:
-                claim.grant(claim.confirmed, self.lease)
-                if len(claims) > 1:
+        for place, row in enumerate(queue):
+            if claim := self.lines.find(looker.name, row.id):
+                if place >= granted:
+                    turns.append(place + 1 - granted)
+                elif not claim.granted:
+                    claim.grant(claim.confirmed, self.lease)
                     claim.bell.ring()
-        return min(turns, default=1)
+        if len(queue) < WINDOW and all(row.id != looker.id for row in queue):
+            looker.lose()
+        return min(turns, default=WINDOW)
 
     def _queues(
         self,
         where: str,
         *first: str,
+        window: int | None = None,
         notes: bool = False,
         patience: float | None = None,
     ) -> dict[str, list[Row]]:
-        """Run ``first``, and read queues that hold no expired row."""
+        """Run ``first``, and read queues that hold no expired row.
+
+        A ``window`` reads just one queue's front, as far as its first waiter at least.
+        """
         now = self.dialect.NOW
         read = (
             f"SELECT digest, CASE WHEN expires < {now} THEN 1 ELSE 0 END,"
             f" id, ticket, capacity, {'note' if notes else 'id'}"
             f" FROM {LEASES} WHERE {where} ORDER BY ticket"
+            f"{f' LIMIT {window}' if window else ''}"
         )
         rows = self.transact(*first, read, patience=patience)
         if any(int(row[1]) for row in rows):
@@ -145,6 +158,8 @@ class TableBackend(SQLBackend):
         queues = defaultdict(list)
         for key, _, row_id, ticket, capacity, note in rows:
             queues[key].append(Row(row_id, int(ticket), int(capacity), note))
+        if window and any(count_granted(queue) == window for queue in queues.values()):
+            return self._queues(where, window=8 * window, patience=patience)
         return queues
 
     def _purge(self) -> str:

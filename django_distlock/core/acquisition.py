@@ -27,29 +27,46 @@ class Busy(LockTimeout):
     """The bare refusal of ``try_acquire()``, which looks nobody up."""
 
 
-def acquire(held: Held, names: list[str], *, quietly: bool) -> Steps:
-    """Claim the names for a handle. On any failure, the caller releases it."""
+def take_if_free(held: Held, claims: list[Tenure]) -> bool:
+    """Ask the store once. On any failure, here or below, the caller releases."""
     store = held.store
-    claims = [held.add_claim(name) for name in names]
     store.keeper.used = True
     if not store.keeper.running:
         store.keeper.start()
     try:
         store.backend.take(claims)
-        if not claims[-1].granted or claims[0].lost:
-            claims = yield from _contend(held, claims, quietly)
     except BackendUnavailable:
-        store.release_later(held.drop_claims(names))
+        store.release_later(held.drop_claims([claim.name for claim in claims]))
         raise
+    return claims[-1].granted and _hand_out(held, claims)
+
+
+def contend(held: Held, claims: list[Tenure], quietly: bool) -> Steps:
+    """Wait for the claims that ``take_if_free()`` left."""
+    try:
+        while True:
+            claims = yield from _outlast(held, claims, quietly)
+            if _hand_out(held, claims):
+                return
+    except BackendUnavailable:
+        held.store.release_later(held.drop_claims([claim.name for claim in claims]))
+        raise
+
+
+def _hand_out(held: Held, claims: list[Tenure]) -> bool:
     now = monotonic()
+    for claim in claims:
+        if claim.loss or now > claim.expires:
+            return False
     for claim in claims:
         claim.acquired = now
         claim.renew_until = now + held.options.max_hold
         if lock_acquired.receivers:
-            claim.send(lock_acquired, store.backend, waited=now - held.asked)
+            claim.send(lock_acquired, held.store.backend, waited=now - held.asked)
+    return True
 
 
-def _contend(
+def _outlast(
     held: Held, claims: list[Tenure], quietly: bool
 ) -> Generator[Pause, None, list[Tenure]]:
     """Wait for the names in turn, starting over from any claim that is lost."""

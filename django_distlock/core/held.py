@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from asyncio import get_running_loop
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from time import monotonic
 from types import TracebackType
 
-from django_distlock.core.acquisition import acquire
+from django_distlock.core.acquisition import contend, take_if_free
 from django_distlock.core.keeper import warn_unreleased
 from django_distlock.core.options import Options, calling_site, current_owner
 from django_distlock.core.registry import get_store, stores
@@ -26,12 +26,8 @@ unguarded: ContextVar[tuple[Held, ...]] = ContextVar("distlock_unguarded", defau
 class Held:
     """What ``with lock(...)`` and ``acquire()`` give."""
 
-    #: True from acquisition until the block is left or ``release()`` is called.
-    active = False
     #: How many things keep the lock: the block or handle, and open transactions.
     _pins = 0
-    #: Whether the owner already held all of the names.
-    reentered = False
     _transaction: Transaction | None = None
     _loop: object = None
 
@@ -48,6 +44,9 @@ class Held:
         self.asker = id(owner or current_owner())
         self.claims: dict[str, Tenure] = {}
         self.timeout = store.backend.config.timeout if timeout is None else timeout
+        #: Has an item from acquisition until the block is left or ``release()``.
+        self.active: list[bool] = []
+        self._pins = 0
         self.site = options.site or calling_site(3)
         self.asked = monotonic()
         self.deadline = self.asked + self.timeout
@@ -96,9 +95,11 @@ class Held:
 
     def release(self) -> None:
         """Let go of the lock, from any thread. A second call does nothing."""
-        # Of two threads that release at once, only one can pop the flag.
-        if self.__dict__.pop("active", False):
-            self.unpin()
+        try:
+            self.active.pop()  # Of two threads that release at once, one gets it.
+        except IndexError:
+            return
+        self.unpin()
 
     async def arelease(self) -> None:
         if self.store.inherited:
@@ -146,12 +147,12 @@ class Held:
     ) -> None:
         """Acquire on this thread, perhaps through the caller's own transaction."""
         self._transaction = carrier
-        steps = self._steps(quietly)
         try:
-            for pause in steps:
-                pause.wait()
+            if new := self._begin():
+                with closing(contend(self, new, quietly)) as steps:
+                    for pause in steps:
+                        pause.wait()
         except BaseException as error:
-            steps.close()
             self.release()
             if not isinstance(error, LockError):
                 # An interrupted request may reach the store after its release.
@@ -170,9 +171,14 @@ class Held:
             raise
 
     def _steps(self, quietly: bool) -> Steps:
-        self.active, self._pins = True, 1
-        options, owned = self.options, self.store.owned
-        names = []
+        if new := self._begin():
+            yield from contend(self, new, quietly)
+
+    def _begin(self) -> list[Tenure] | None:
+        """Take what is free. Return the new claims, if any of them has to wait."""
+        self._pins = 1
+        self.active.append(True)
+        options, owned, new = self.options, self.store.owned, []
         for name in options.names:
             claim = owned.get((self.owner, name)) if owned else None
             if claim and not claim.closed and not claim.abandoned:
@@ -180,10 +186,13 @@ class Held:
                 claim.users[id(self)] = weakref.ref(self)
                 self.claims[name] = claim
             else:
-                names.append(name)
-        self.reentered = not names
-        if names:
-            yield from acquire(self, names, quietly=quietly)
+                new.append(self.add_claim(name))
+        return None if not new or take_if_free(self, new) else new
+
+    @property
+    def reentered(self) -> bool:
+        """Whether the owner already held all of the names."""
+        return all(len(claim.users) > 1 for claim in self.claims.values())
 
     def add_claim(self, name: str) -> Tenure:
         options = self.options

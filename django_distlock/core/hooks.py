@@ -36,11 +36,11 @@ def _connected(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
     def on_this_database(backend: BaseBackend) -> bool:
         return backend.database == connection.alias
 
-    def leave_test_database() -> None:
+    def leave_test_database(name: str) -> None:
         registry.close(on_this_database)
         if connection.vendor == "sqlite":
             for suffix in "", "-wal", "-shm":
-                Path(lock_file(connection) + suffix).unlink(missing_ok=True)
+                Path(lock_file(name) + suffix).unlink(missing_ok=True)
 
     name = connection.settings_dict["NAME"]
     if _database_names.get(connection.alias) != name:

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -147,9 +148,8 @@ class Keeper:
         if self.store.claims.pop(claim.id, None):
             self.retry_release([claim])
             # On another thread: a slow callback must not cost other locks.
-            self.store.workers.submit(
-                claim.announce_loss, self.backend, claim.handles()
-            )
+            announce = partial(claim.announce_loss, self.backend, claim.handles())
+            self.store.workers.submit(announce)
 
     def _retry(self) -> None:
         now = monotonic()

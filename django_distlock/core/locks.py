@@ -63,11 +63,9 @@ class Block(Options):
 
     def _close(self) -> Held:
         """Return the caller's innermost block, having taken it off the books."""
-        entered = self._entered[::-1]
-        held = entered[0]
-        if len(entered) > 1:
-            owner = current_owner()
-            held = next((other for other in entered if other.owner is owner), held)
+        held, *others = self._entered[::-1]
+        if others and held.owner is not (owner := current_owner()):
+            held = next((other for other in others if other.owner is owner), held)
         self._entered.remove(held)
         guard.leave(held)
         return held

@@ -37,7 +37,7 @@ class Store:
             for gone in self.backend.release(known) if known else ():
                 gone.loss = gone.loss or FORGOTTEN
         except BaseException:
-            self.keeper.retry_release(known)
+            self.keeper.retry_release([c for c in claims if c.id in self.claims])
             raise
         finally:
             for claim in claims:

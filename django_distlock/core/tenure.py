@@ -77,5 +77,5 @@ class Tenure(Claim):
         for held in handles:
             try:
                 held.mourn()
-            except Exception:
+            except (Exception, SystemExit):  # It may be on a worker, which must live.
                 logger.exception("on_lost failed for lock %r.", self.name)

@@ -80,21 +80,21 @@ def after_atomic_block(
 
 
 def before_test_database_goes(
-    connection: BaseDatabaseWrapper, callback: Callable[[], None]
+    connection: BaseDatabaseWrapper, callback: Callable[[str], None]
 ) -> None:
-    """Call back before the test runner drops or copies the database."""
+    """Call back with a test database's name before the runner drops or copies it."""
+    creation: Any = connection.creation
+    destroy, clone = creation._destroy_test_db, creation._clone_test_db
 
-    def hook(method: str) -> None:
-        original = getattr(connection.creation, method)
+    def destroying(name: str, *args: Any, **kwargs: Any) -> Any:
+        callback(name)
+        return destroy(name, *args, **kwargs)
 
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            callback()
-            return original(*args, **kwargs)
+    def cloning(*args: Any, **kwargs: Any) -> Any:
+        callback(connection.settings_dict["NAME"])
+        return clone(*args, **kwargs)
 
-        setattr(connection.creation, method, hooked)
-
-    for method in "_destroy_test_db", "_clone_test_db":
-        hook(method)
+    creation._destroy_test_db, creation._clone_test_db = destroying, cloning
 
 
 #: A field, and the value that an UPDATE gives it.

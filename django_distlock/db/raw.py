@@ -29,6 +29,8 @@ def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:
 
 def count_leading(conditions: list[str]) -> str:
     """Return SQL that tries conditions in order, and counts those before a false."""
+    if len(conditions) == 1:
+        return f"({conditions[0]})"  # The same, as a bool, and quicker to parse.
     cases = " ".join(f"WHEN NOT {test} THEN {n}" for n, test in enumerate(conditions))
     return f"CASE {cases} ELSE {len(conditions)} END"
 

@@ -101,7 +101,9 @@ class Migration(migrations.Migration):
                 "abstract": False,
                 "default_permissions": (),
                 "indexes": [
-                    models.Index(fields=["digest"], name="django_distlock_lease_digest")
+                    models.Index(
+                        fields=["digest", "ticket"], name="django_distlock_lease_digest"
+                    )
                 ],
             },
         ),

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=models.Model)
 
 #: ``modify()`` queues for the row after some optimistic tries, so as not to starve.
-OPTIMISTIC_TRIES, TRIES = 5, 12
+OPTIMISTIC_TRIES, TRIES = 3, 12
 
 
 class LockingQuerySet(models.QuerySet[M]):

@@ -53,7 +53,9 @@ class Lease(ClaimRow):
 
     class Meta(ClaimRow.Meta):
         indexes = (
-            models.Index(fields=["digest"], name="django_distlock_lease_digest"),
+            models.Index(
+                fields=["digest", "ticket"], name="django_distlock_lease_digest"
+            ),
         )
 
 

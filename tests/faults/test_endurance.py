@@ -135,7 +135,7 @@ def test_a_soak_leaves_everything_flat(store, spawn, scale):
     peer.resume()
     count, *after = peer.result(850)
     print(
-        f"{store.name}: {count} locks; objects, MiB, threads, descriptors: {before} to {after}"
+        f"{store.name}: {count} locks; objects, MiB, threads, fds: {before} to {after}"
     )
     growth = [new - old for new, old in zip(after, before, strict=True)]
     assert all(

@@ -1,7 +1,6 @@
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
-from django.core.cache import caches
 from django.db import transaction
 from django.test import override_settings
 
@@ -52,7 +51,12 @@ def test_the_checker_catches_the_caches_own_lock(store, spawn, tmp_path):
 
     @contextmanager
     def cache_lock(*names, **options):
-        with transaction.atomic(), caches["default"].lock(names[0] == "counter", 30):
+        from django.core.cache import caches  # The peer's own.
+        from redis.exceptions import LockNotOwnedError
+
+        # Its error comes at release, when the transaction has been committed.
+        theirs = caches["default"].lock(names[0] == "counter", 30)
+        with suppress(LockNotOwnedError), theirs, transaction.atomic():
             yield object()
 
     class OnTheCache(Worker):

@@ -69,7 +69,11 @@ def test_failures_have_exit_codes_of_their_own(tmp_path):
     with testing.unavailable():
         assert code("job", "touch", tmp_path / "ran") == 69
     assert not (tmp_path / "ran").exists()
-    assert [code("job"), code("job", "true", "--per=0"), code("job", "/no/such")] == [
+    assert [
+        code("", "true"),
+        code("job", "true", "--per=0"),
+        code("job", "/no/such"),
+    ] == [
         64,
         64,
         127,

@@ -218,15 +218,15 @@ def test_sqlites_transaction_mode_is_checked(store):
 
 @pytest.mark.stores("redis")
 def test_checks_connect_only_when_asked(store):
+    def complains(*options):
+        out = StringIO()
+        call_command("check", *options, stderr=out, stdout=out)
+        return "distlock.W007" in out.getvalue()
+
+    asked = "--deploy", "--database=default"
+    assert not complains(*asked)
     with store.server.down():
-        assert (
-            check_ids(databases=["default"])
-            == check_ids(include_deployment_checks=True)
-            == []
-        )
-        assert check_ids(include_deployment_checks=True, databases=["default"]) == [
-            "distlock.W007"
-        ]
+        assert [complains(), *map(complains, asked), complains(*asked)] == [0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ for module in (
     "pytest",
     "django_distlock.backends.database",
     "django_distlock.backends.redis",
+    "django_distlock.backends.redlock",
     "django.db.backends.postgresql.base",
     "django.db.backends.mysql.base",
 ):

@@ -50,7 +50,8 @@ def web_server(launch, kind):
         command = ["uvicorn", "tests.app.web:asgi", "--host", HOST, "--port", port]
         command += ["--workers", 2, "--log-level", "warning"]
     else:
-        command = ["gunicorn", "tests.app.web:wsgi", "--bind", f"{HOST}:{port}"]
+        module = "green" if kind == "gevent" else "web"
+        command = ["gunicorn", f"tests.app.{module}:wsgi", "--bind", f"{HOST}:{port}"]
         command += ["--preload", "--workers", 3, "--worker-class", kind]
         command += ["--threads", 4, "--no-control-socket", "--log-level", "warning"]
     return await_port(launch(*command), port)

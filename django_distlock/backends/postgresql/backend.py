@@ -21,7 +21,7 @@ from django_distlock.backends.sessions.side import SideSession
 from django_distlock.backends.sql import COUNTERS
 from django_distlock.db.raw import ADVISORY_LOCKS, run_raw
 from django_distlock.exceptions import BackendUnavailable
-from django_distlock.waiting import LONGEST_PAUSE, Pause
+from django_distlock.waiting import Pause
 
 #: Seconds in which a pooler with a connection to spare will have answered.
 PROBE = 0.1
@@ -43,7 +43,8 @@ class PostgreSQLBackend(SessionBackend):
 
     def patience_for(self, claim: Claim) -> float:
         # A pooler's own queue looks like silence, and deserves the whole timeout.
-        return max(MIN_PATIENCE, min(claim.remaining(), LONGEST_PAUSE))
+        remaining = claim.remaining()
+        return remaining if remaining > MIN_PATIENCE else MIN_PATIENCE
 
     def may_sit(self, session: SideSession, patience: float) -> bool:
         """Never take a pooler's last connection: the holder needs it to finish."""
@@ -122,6 +123,8 @@ class PostgreSQLBackend(SessionBackend):
                 claim.confirm(monotonic(), claim.state.session.lease)
 
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
+        if claims[0].transaction is None and len(claims) == 1:
+            return super().release(claims)
         # A lost claim may be another thread's, and goes with its transaction.
         riders = [claim for claim in claims if _rides(claim) and not claim.lost]
         if riders and not (session := riders[0].state.session).ended:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from time import monotonic
 
 from django.db import Error
 
@@ -88,6 +89,8 @@ class SideTransaction(AdvisorySession, SideSession):
         if link.server_version >= 170000:
             self._begin += "SET LOCAL transaction_timeout = 0;"
         self._open = False
+        #: A lone lock is the transaction's own, so that a bare COMMIT can free it.
+        self._lone: tuple[int, bool] | None = None
         self._waiting_shared = False
 
     @property
@@ -95,6 +98,19 @@ class SideTransaction(AdvisorySession, SideSession):
         return self.server_id != self.link.announced_pid
 
     def take(self, wanted: Sequence[tuple[Claim, int]], patience: float) -> None:
+        claim, key = wanted[0]
+        if not self._open and len(wanted) == claim.limit == 1:
+            sent = monotonic()
+            if self.ask(
+                advisory("try_advisory_xact_lock", key, claim.shared), patience
+            ):
+                self._lone = key, claim.shared
+                self._grant(claim, key, sent)
+            return
+        if self._lone:
+            keep = advisory("advisory_lock", *self._lone)
+            self.link.run(f"SELECT {keep}; COMMIT; {self._begin}", patience)
+            self._lone = None
         try:
             super().take(wanted, patience)
         except LinkError as error:
@@ -120,7 +136,9 @@ class SideTransaction(AdvisorySession, SideSession):
         self, locks: Sequence[tuple[int, bool]], patience: float, *, last: bool
     ) -> None:
         if last:
-            self._commit(patience, "SELECT pg_advisory_unlock_all();")
+            self._commit(
+                patience, "" if self._lone else "SELECT pg_advisory_unlock_all();"
+            )
         else:
             self.link.run(select_each("advisory_unlock", locks), patience)
 
@@ -133,7 +151,7 @@ class SideTransaction(AdvisorySession, SideSession):
 
     def _commit(self, patience: float, first: str = "") -> None:
         self.link.run(f"{first}COMMIT", patience)
-        self._open = False
+        self._open, self._lone = False, None
 
     def start_wait(self, key: int, claim: Claim) -> None:
         self._waiting_shared = claim.shared

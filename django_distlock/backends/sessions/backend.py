@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.lines import Lines
@@ -64,20 +63,25 @@ class SessionBackend(SQLBackend):
 
     def take(self, claims: Sequence[Claim]) -> None:
         # Not past waiters of this process that the server has yet to hear of.
-        free = next((n for n, c in enumerate(claims) if c.name in self.lines), None)
-        if offered := claims[:free]:
-            self._take(offered)
+        wanted = []
+        for claim in claims:
+            if claim.name in self.lines:
+                break
+            wanted.append((claim, self.key(claim.name)))
+        if wanted:
+            self._take(wanted)
 
-    def _take(self, claims: Sequence[Claim]) -> None:
-        patience = self.patience_for(claims[0])
-        wanted = [(claim, self.key(claim.name)) for claim in claims]
+    def _take(self, wanted: Sequence[tuple[Claim, int]]) -> None:
+        first = wanted[0][0]
+        patience = self.patience_for(first)
         while True:
             session, used = None, False
             try:
                 session = self.pool.borrow(patience)
                 used = session.used
                 session.take(wanted, patience)
-                session.settle(patience)
+                if not first.granted:
+                    session.settle(patience)
                 done, session = session, None
                 done.mutex.release()
                 return
@@ -86,7 +90,7 @@ class SessionBackend(SQLBackend):
                     session.end()
                 self.pool.recover()
                 # A session that has answered before may have outlived its server.
-                if used and isinstance(error, LinkError) and not claims[0].granted:
+                if used and isinstance(error, LinkError) and not first.granted:
                     continue
                 if isinstance(error, OSError):
                     raise self.failure(error) from error
@@ -108,7 +112,7 @@ class SessionBackend(SQLBackend):
                 if claim.waiting:
                     yield claim.pause(next(gaps))
                     if front[0] is claim:
-                        self._take([claim])
+                        self._take([(claim, self.key(claim.name))])
 
     def _wait_seated(self, claim: Claim) -> Iterator[Pause]:
         patience = self.patience_for(claim)
@@ -138,40 +142,34 @@ class SessionBackend(SQLBackend):
             for claim in claims
             if claim.granted and not claim.state.session.seated
         ]
-        self._on_sessions(free, self._keep_alive)
-
-    def _keep_alive(self, session: Session, claims: list[Claim]) -> None:
-        sent = monotonic()
-        if session.claims:
-            session.ask("1", self.patience)
-        for claim in claims:
-            claim.confirm(sent, self.lease)
+        self._on_sessions(free, Session.keep_alive)
 
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
-        self._on_sessions(claims, self._unlock)
-        # An ended session keeps the claims that it took with it.
-        return [c for c in claims if c.granted and c in c.state.session.claims]
-
-    def _unlock(self, session: Session, claims: list[Claim]) -> None:
-        session.release(claims, self.patience)
+        return self._on_sessions(claims, Session.release)
 
     def _on_sessions(
-        self, claims: Sequence[Claim], action: Callable[[Session, list[Claim]], None]
-    ) -> None:
-        """Act on each session's granted claims. One that fails loses them all."""
+        self,
+        claims: Sequence[Claim],
+        action: Callable[[Session, list[Claim], float], None],
+    ) -> list[Claim]:
+        """Act on each session's granted claims; return those whose session ended."""
         groups: dict[Session, list[Claim]] = {}
         for claim in claims:
-            if claim.granted and claim in claim.state.session.claims:
-                groups.setdefault(claim.state.session, []).append(claim)
+            if claim.granted and claim in (session := claim.state.session).claims:
+                groups.setdefault(session, []).append(claim)
+        gone = []
         for session, group in groups.items():
             with session.mutex:
                 try:
                     if not session.ended:
-                        action(session, group)
+                        action(session, group, self.patience)
+                        continue
                 except BaseException as error:
                     session.end()
                     if not isinstance(error, OSError):
                         raise
+            gone += group
+        return gone
 
     def token(self, claim: Claim) -> int | None:
         token = self.draw_token(claim)

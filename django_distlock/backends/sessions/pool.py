@@ -71,7 +71,7 @@ class SessionPool:
                 session.mutex.release()
 
     def _enter(self, session: SideSession, seconds: float) -> bool:
-        if not session.mutex.acquire(timeout=seconds):
+        if not session.mutex.acquire(True, seconds):
             return False
         if not (usable := not (session.ended or session.seated)):
             session.mutex.release()

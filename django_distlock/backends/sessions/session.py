@@ -99,18 +99,25 @@ class Session(ABC):
                 yield claim.pause(next(gaps))
             self.unlock([(key - 1, False)], patience, last=False)
 
+    def keep_alive(self, claims: Sequence[Claim], patience: float) -> None:
+        sent = monotonic()
+        if self.claims:
+            self.ask("1", patience)
+        for claim in claims:
+            claim.confirm(sent, self.lease)
+
     def release(self, claims: Sequence[Claim], patience: float) -> None:
-        locks = [(self.claims[c], c.shared) for c in claims if c in self.claims]
-        if locks:
+        if locks := [(self.claims[c], c.shared) for c in claims if c in self.claims]:
             self.unlock(locks, patience, last=len(locks) == len(self.claims))
         for claim in claims:
-            key = self.claims.pop(claim, None)
-            if key is not None and claim.shared:
-                self.shared[key] -= 1
-                if not self.shared[key]:
-                    del self.shared[key]
-            elif key is not None:
+            self.claims.pop(claim, None)
+        for key, shared in locks:
+            if not shared:
                 self.exclusive.discard(key)
+            elif self.shared[key] > 1:
+                self.shared[key] -= 1
+            else:
+                del self.shared[key]
 
     def _try(self, key: int, shared: bool) -> str:
         if key in self.exclusive or (key in self.shared and not shared):

@@ -14,6 +14,7 @@ from django_distlock.db.raw import sqlstate
 # The states of libpq's polling functions, which psycopg2 numbers differently.
 LIBPQ_READING, LIBPQ_WRITING = 1, 2
 PSYCOPG2_DONE, PSYCOPG2_WRITING = 0, 2
+BOOLEAN = 16
 PYTHON_ONLY = ("cursor_factory", "context", "prepare_threshold", "row_factory")
 
 
@@ -130,7 +131,7 @@ class Psycopg3Link(PostgreSQLLink):
         if result.status != pq.ExecStatus.TUPLES_OK:
             return [[result.command_tuples]]
         return [
-            [(result.get_value(row, n) or b"").decode() for n in range(result.nfields)]
+            [_read(result, row, column) for column in range(result.nfields)]
             for row in range(result.ntuples)
         ]
 
@@ -138,6 +139,11 @@ class Psycopg3Link(PostgreSQLLink):
         self.fd = -1
         if self.connection:
             self.connection.finish()
+
+
+def _read(result: Any, row: int, column: int) -> str | bool:
+    text: str = (result.get_value(row, column) or b"").decode()
+    return text == "t" if result.ftype(column) == BOOLEAN else text
 
 
 def postgresql_link_class(wrapper: Any) -> type[PostgreSQLLink]:

@@ -30,12 +30,12 @@ CREATE TABLE IF NOT EXISTS django_distlock_lease (
     note TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS django_distlock_lease_digest
-    ON django_distlock_lease (digest);
+    ON django_distlock_lease (digest, ticket);
 """
 
 
-def lock_file(wrapper: BaseDatabaseWrapper) -> str:
-    name = str(wrapper.settings_dict["NAME"])
+def lock_file(database: object) -> str:
+    name = str(database)
     if name.startswith("file:"):
         name = unquote(urlsplit(name).path)
     # Every path to the database must lead to the same locks.
@@ -47,7 +47,7 @@ class SQLiteLink(Link):
     GREATEST = "MAX"
 
     def __init__(self, wrapper: BaseDatabaseWrapper, patience: float) -> None:
-        self.path = lock_file(wrapper)
+        self.path = lock_file(wrapper.settings_dict["NAME"])
         self.inode: int | None = None
         try:
             self.connection = sqlite3.connect(

@@ -25,13 +25,13 @@ class Command(LockCommand):
         " lock was lost."
     )
     unavailable = os.EX_UNAVAILABLE
-    #: What followed "--" on the command line.
-    program: list[str] = []
+    #: The program's arguments from the command line.
+    arguments: list[str] = []
 
     def add_arguments(self, parser: CommandParser) -> None:
         add, waiting = parser.add_argument, parser.add_mutually_exclusive_group()
         add("name", help="the lock's name")
-        add("program", nargs="*", help="the program and its arguments, after --")
+        add("program", nargs="+", help="the program and its arguments, after --")
         add("--per", type=seconds, help="run once in this period, such as 1h")
         waiting.add_argument(
             "--timeout", type=seconds, default=0, help="wait this long before skipping"
@@ -58,14 +58,12 @@ class Command(LockCommand):
     def run_from_argv(self, argv: list[str]) -> None:
         # argparse would also swallow a "--" that is meant for the program.
         if "--" in argv:
-            argv, self.program = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
+            cut = argv.index("--") + 2
+            argv, self.arguments = argv[:cut], argv[cut:]
         super().run_from_argv(argv)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        if not (program := options["program"] + self.program):
-            raise CommandError(
-                "Name the program to run, after --.", returncode=os.EX_USAGE
-            )
+        program = options["program"] + self.arguments
         try:
             per = 0 if options["per"] is None else to_period(options["per"], "--per")
             guard = lock(

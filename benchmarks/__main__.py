@@ -1,0 +1,43 @@
+import argparse
+import os
+
+import django
+
+
+def main() -> None:
+    os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
+    django.setup()
+    from benchmarks import contended, others, report, rows, uncontended
+
+    sections = {
+        section.__name__: section
+        for section in (
+            uncontended.locks,
+            contended.hand_overs,
+            contended.long_queues,
+            uncontended.transactions,
+            uncontended.asynchronous,
+            uncontended.bystanders,
+            rows.hot_row,
+            rows.interfaces,
+            others.views,
+            others.listings,
+            others.modes,
+            others.round_trips,
+        )
+    }
+    parser = argparse.ArgumentParser(prog="make bench")
+    parser.add_argument("sections", nargs="*", help=f"all, or some of {list(sections)}")
+    parser.add_argument("--save", action="store_true", help="update the manual")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - sections.keys():
+        parser.error(f"no such section: {unknown}")
+    for name in options.sections or sections:
+        results = list(sections[name]())
+        report.show(sections[name].__doc__ or name, results)
+        if options.save:
+            report.save(name, results)
+
+
+if __name__ == "__main__":
+    main()

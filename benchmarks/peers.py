@@ -1,0 +1,77 @@
+"""Each peer's lock, made as its own README shows. Clients are made once a process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import redis
+
+Make = Callable[[str], Any]
+
+
+@functools.cache
+def django_redis(url: str) -> Make:
+    from django.core.cache import caches
+    from django.utils.connection import ConnectionProxy
+
+    caches.settings[url] = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": url}
+    cache: Any = ConnectionProxy(caches, url)  # As ``django.core.cache.cache`` is.
+    return lambda name: cache.lock(name, timeout=15)
+
+
+@functools.cache
+def python_redis_lock(url: str) -> Make:
+    import redis_lock
+
+    client = redis.Redis.from_url(url)
+    return lambda name: redis_lock.Lock(client, name, expire=15, auto_renewal=True)
+
+
+@functools.cache
+def pottery(*urls: str) -> Make:
+    from pottery import Redlock
+
+    masters = {redis.Redis.from_url(url) for url in urls}
+    return lambda name: Redlock(key=name, masters=masters, auto_release_time=15)
+
+
+def pglock(**options: Any) -> Make:
+    import pglock
+
+    return lambda name: pglock.advisory(name, **options)
+
+
+def django_mysql() -> Make:
+    from django_mysql.locks import Lock
+
+    return Lock
+
+
+@functools.cache
+def kazoo(hosts: str) -> Make:
+    from kazoo.client import KazooClient
+
+    client = KazooClient(hosts)
+    client.start()
+    return lambda name: client.Lock(f"/peer/{name}")
+
+
+def for_store(store: Any) -> list[tuple[str, Callable[[], Make], float]]:
+    """Return a store's peers: a title, a maker that pickles, and our target."""
+    where, use = store.settings().get("LOCATION"), functools.partial
+    peers: dict[str, Callable[[], Any]] = {
+        "redis": lambda: [
+            ("django-redis", use(django_redis, where), 2),
+            ("python-redis-lock", use(python_redis_lock, where), 4),
+        ],
+        "redlock": lambda: [("pottery", use(pottery, *where), 5)],
+        "postgresql": lambda: [
+            ("django-pglock, timeout", use(pglock, timeout=20), 2),
+            ("django-pglock", pglock, 1),
+        ],
+        "mysql": lambda: [("django-mysql", django_mysql, 1.2)],
+        "zookeeper": lambda: [("kazoo", use(kazoo, where), 1.3)],
+    }
+    return list(peers[store.name]())
