@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from time import monotonic
+from traceback import walk_tb
 from typing import Any, TypeVar
 
 import grpc
@@ -37,6 +38,16 @@ R = TypeVar("R")
 
 class LeaseGone(Setback):
     """A key was to be tied to a lease that has ended."""
+
+
+def _release_interrupted(error: BaseException) -> None:
+    """Free a condition of gRPC's that an interrupt left held, for all threads."""
+    edges = (
+        threading.Condition.__enter__.__code__,
+        threading.Condition.__exit__.__code__,
+    )
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    release_own(frame.f_locals["self"] for frame in frames if frame.f_code in edges)
 
 
 class Client:
@@ -102,7 +113,8 @@ class Client:
         except BaseException as error:
             if channel and channel.closed and isinstance(error, ValueError):
                 raise Setback("the connection was closed") from None
-            if channel:  # An interrupt may have left gRPC's own locks held.
+            _release_interrupted(error)
+            if channel:  # Its call may be left half made.
                 channel.close()
             raise
         finally:
