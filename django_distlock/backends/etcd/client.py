@@ -41,13 +41,14 @@ class LeaseGone(Setback):
 
 
 def _release_interrupted(error: BaseException) -> None:
-    """Free a condition of gRPC's that an interrupt left held, for all threads."""
-    edges = (
-        threading.Condition.__enter__.__code__,
-        threading.Condition.__exit__.__code__,
-    )
-    frames = (frame for frame, _ in walk_tb(error.__traceback__))
-    release_own(frame.f_locals["self"] for frame in frames if frame.f_code in edges)
+    """Free gRPC's locks that an interrupt at the edge of a ``with`` left held."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_code.co_name in ("__enter__", "__exit__"):
+            manager = frame.f_locals.get("self")
+            if isinstance(manager, threading.Condition):
+                release_own([manager])
+            elif generator := getattr(manager, "gen", None):  # From @contextmanager.
+                generator.close()
 
 
 class Client:
