@@ -29,7 +29,9 @@ class Round(NamedTuple):
     unfairness: float
 
 
-def compete(maker: Callable[[], peers.Make], start: float) -> list[tuple[float, ...]]:
+def compete(
+    maker: Callable[[], peers.Make], start: float
+) -> list[tuple[float, float, float]]:
     make, turns = maker(), []
     time.sleep(max(0, start - time.monotonic()))
     while (asked := time.monotonic()) < start + SECONDS:
@@ -60,12 +62,18 @@ def hand_overs() -> Iterator[Result]:
     """Eight processes that hold for 1 ms and rest for 2 ms"""
     for name in STORES:
         with on(name) as store, crowd(WORKERS) as run:
-            rivals = peers.for_store(store)
+            # etcd3's own lock raises TypeError as soon as it has to wait.
+            rivals = [] if name == "etcd" else peers.for_store(store)
             plays = [partial(play, run, m) for m in (ours, *(r[1] for r in rivals))]
             for warm_up in plays:
                 warm_up()
             mine, *others = in_turns(*plays, rounds=ROUNDS)
         share = f"shares within {statistics.median(r.unfairness for r in mine):.0%}"
+        if not rivals:
+            yield Result(f"{name}, idle gap", [row.gap for row in mine])
+            yield Result(
+                f"{name}, p99 wait", [row.p99_wait for row in mine], note=share
+            )
         for (peer, _, _), theirs in zip(rivals, others, strict=True):
             for title, column, targets in (
                 ("idle gap", 0, GAP_TARGETS),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +60,24 @@ def kazoo(hosts: str) -> Make:
     return lambda name: client.Lock(f"/peer/{name}")
 
 
+@functools.cache
+def etcd3(address: str) -> Make:
+    from google.protobuf.internal import builder
+
+    from django_distlock.backends.etcd.api import _pool
+
+    # Its generated modules do not import with current protobuf, so rebuild them.
+    for stem in "kv", "auth", "rpc":
+        module = types.ModuleType(f"etcd3.etcdrpc.{stem}_pb2")
+        sys.modules[module.__name__] = module
+        file = _pool.FindFileByName(f"{stem}.proto")
+        builder.BuildTopDescriptorsAndMessages(file, module.__name__, vars(module))
+    import etcd3
+
+    make: Make = etcd3.client(*address.split(":")).lock
+    return make
+
+
 def for_store(store: Any) -> list[tuple[str, Callable[[], Make], float]]:
     """Return a store's peers: a title, a maker that pickles, and our target."""
     where, use = store.settings().get("LOCATION"), functools.partial
@@ -73,5 +93,6 @@ def for_store(store: Any) -> list[tuple[str, Callable[[], Make], float]]:
         ],
         "mysql": lambda: [("django-mysql", django_mysql, 1.2)],
         "zookeeper": lambda: [("kazoo", use(kazoo, where), 1.3)],
+        "etcd": lambda: [("etcd3", use(etcd3, where), 1.7)],
     }
     return list(peers[store.name]())

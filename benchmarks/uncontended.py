@@ -16,7 +16,7 @@ from benchmarks.harness import Result, compare, entering, on
 from django_distlock import atomic_lock, lock
 from tests.app.models import Tally
 
-STORES = "redis", "redlock", "postgresql", "mysql", "zookeeper"
+STORES = "redis", "redlock", "postgresql", "mysql", "zookeeper", "etcd"
 
 
 def locks() -> Iterator[Result]:

@@ -40,7 +40,9 @@ class _BoundVersion(forms.BoundField):
     def value(self) -> Any:
         if self.form.is_bound and self.field.overtaken_by is None:
             return self.data
-        return self.field.overtaken_by or getattr(self.field.row, self.field.attname, 0)
+        if self.field.overtaken_by is not None:
+            return self.field.overtaken_by
+        return getattr(self.field.row, self.field.attname, 0)
 
     def as_widget(self, *args: Any, **kwargs: Any) -> Any:
         name = f"{self.html_name}-seen"
@@ -147,7 +149,7 @@ def _now_holds(label: Any, value: object) -> ValidationError:
 
 
 class _BoundCount(forms.BoundField):
-    field: _CountField
+    field: CountFieldMixin
 
     def as_hidden(self, attrs: Any = None, **kwargs: Any) -> Any:
         if self.field.overtaken:  # The editor has now been told the new count.
@@ -155,17 +157,22 @@ class _BoundCount(forms.BoundField):
         return super().as_hidden(attrs, **kwargs)
 
 
-class _CountField(_KnowsItsForm):
+class CountFieldMixin(_KnowsItsForm):
     """Leaves a count alone unless the editor changed it, and it has not moved."""
 
     bound_field_class = _BoundCount
     overtaken = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.show_hidden_initial = True
 
     def clean(self, value: Any) -> Any:
         typed = super().clean(value)
         if (row := self.row) is None or self.disabled:
             return typed
         current = getattr(row, self.bound.name)
+        vars(row._state)[f"vouched {self.bound.name}"] = True
         try:
             seen = self.to_python(
                 self.bound.form.data.get(self.bound.html_initial_name)
@@ -184,9 +191,11 @@ class _CountField(_KnowsItsForm):
         )
 
 
-class IntegerCountField(_CountField, forms.IntegerField):
-    pass
-
-
-class DecimalCountField(_CountField, forms.DecimalField):
-    pass
+def check_vouched(row: Model, name: str, value: object) -> None:
+    """Refuse a new count from a form field that cannot know what its editor saw."""
+    vouched = vars(row._state).pop(f"vouched {name}", False)
+    if not (vouched or row._state.adding or value == getattr(row, name)):
+        problem = _(
+            "This form cannot change %(name)s safely: its field needs CountFieldMixin."
+        )
+        raise ValidationError(problem, "unguarded_count", {"name": name})

@@ -7,6 +7,7 @@ import functools
 import random
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar, overload
 
@@ -30,21 +31,29 @@ def _pauses(count: int) -> Iterator[float]:
         yield _random.uniform(0, gap)
 
 
-def retry(attempt: Callable[[int], R], attempts: int, using: str) -> R:
-    """Call ``attempt(failures so far)``, a transaction, until it wins its race."""
-    pauses, failures = _pauses(attempts - 1), 0
+@dataclass
+class Try:
+    failures: int = 0
+    #: Set at the end of the work. A later error is an ``on_commit`` callback's.
+    finished: bool = False
+
+
+def retry(attempt: Callable[[Try], R], attempts: int, using: str) -> R:
+    """Call ``attempt``, a transaction, until it wins its race."""
+    pauses, this = _pauses(attempts - 1), Try()
     while True:
         try:
-            return attempt(failures)
+            return attempt(this)
         except (VersionConflict, Deadlock, OperationalError) as error:
             # On MySQL, rivals that have each added a child row meet as a deadlock.
             # That rolls back the whole transaction, so it must have been ours.
             deadlock = isinstance(error, Deadlock) or error_code(error) in DEADLOCKED
             ours = not connections[using].in_atomic_block
-            if not (isinstance(error, VersionConflict) or (deadlock and ours)):
+            lost = isinstance(error, VersionConflict) or (deadlock and ours)
+            if this.finished or not lost:
                 raise
             time.sleep(_next_pause(pauses, error))
-            failures += 1
+            this.failures += 1
 
 
 @overload
@@ -67,9 +76,11 @@ def retry_on_conflict(
 
     @functools.wraps(function)
     def retrying(*args: Any, **kwargs: Any) -> Any:
-        def attempt(failures: int) -> Any:
+        def attempt(this: Try) -> Any:
             with writing(using, "the database"):
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                this.finished = True
+            return result
 
         return retry(attempt, attempts, using)
 

@@ -118,7 +118,7 @@ class LockAdmin(ModelAdmin):
                 context = {"title": _("Release this lock?"), "release": release}
                 return self._render(request, "release.html", context)
             else:
-                self._report(request, Outcome([], []))
+                self._report(request, Outcome([], [], []))
         except (BackendUnavailable, ImproperlyConfigured) as error:
             self.message_user(request, printable(error), messages.ERROR)
         return HttpResponseRedirect(self._url("changelist"))
@@ -141,6 +141,13 @@ class LockAdmin(ModelAdmin):
         if not outcome.released:
             gone = _("That holder has gone by itself. Nothing was released.")
             self.message_user(request, gone, messages.WARNING)
+        for database in outcome.silent:
+            unknown = _(
+                "Database “%(database)s” could not be asked for open transactions."
+            )
+            self.message_user(
+                request, unknown % {"database": database}, messages.WARNING
+            )
         for database, session in outcome.still_open:
             blocked = _(
                 "An open transaction on database “%(database)s” (connection"

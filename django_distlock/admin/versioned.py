@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.utils import flatten_fieldsets
+from django.db import router, transaction
 from django.http import HttpRequest, HttpResponseRedirect
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
@@ -89,10 +90,13 @@ class VersionedAdminMixin(Base):
         self, view: Callable[..., Any], request: HttpRequest, *args: Any, **kwargs: Any
     ) -> Any:
         """Explain a conflict that arose between validation and saving."""
+        if request.method != "POST":
+            return view(request, *args, **kwargs)
+        using = router.db_for_write(self.model)
         # Run again, a form fails its validation instead. An action must not repeat.
         tries = 1 if "action" in request.POST and "_save" not in request.POST else 2
         for _try in range(tries):
-            with suppress(VersionConflict):
+            with suppress(VersionConflict), transaction.atomic(using):
                 return view(request, *args, **kwargs)
         problem = _(
             "Someone else changed this meanwhile. Please check it, and try again."

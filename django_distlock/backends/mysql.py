@@ -40,7 +40,6 @@ class NamedLockSession(SideSession):
 
     def ask(self, expression: str, patience: float) -> int:
         ((answer,),) = self.link.run(f"SELECT {expression} AS n", patience)
-        self.used = True
         return int(answer)
 
     def unlock(

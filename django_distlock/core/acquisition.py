@@ -85,7 +85,7 @@ def _outlast(
         except BackendUnavailable as error:
             # The store was there a moment ago, and may be restarting.
             outage, gap = error, next(gaps)
-            if held.deadline <= monotonic() + gap:
+            if min(claim.remaining() for claim in claims) <= gap:
                 raise
             yield Pause(Bell(), gap)
 

@@ -18,7 +18,7 @@ from django_distlock.exceptions import LockTimeout
 #: ``sync_to_async``; being weak, it cannot keep an abandoned lock held.
 blocks: ContextVar[tuple[weakref.ref[Held], ...]] = ContextVar("distlock", default=())
 
-_LEAD = r"(?:\s|\(|/\*.*?\*/|--[^\n]*\n)*"
+_LEAD = r"(?:\s|\(|/\*(?:(?!\*/).)*\*/|--[^\n]*\n)*"
 _CONTROL = re.compile(rf"{_LEAD}(?:BEGIN|COMMIT|ROLLBACK|RELEASE|SET)\b", re.I | re.S)
 _READ = re.compile(
     rf"{_LEAD}(?:SELECT|SAVEPOINT|SHOW|PRAGMA|VALUES|"
@@ -68,6 +68,10 @@ def _guard(
         if unfenced and not _CONTROL.match(sql):
             now = monotonic()
             fence(transaction, unfenced, min(h.fence_deadline(now) for h in unfenced))
+            for held in unfenced:
+                # A task cannot see, on entry, the transaction of the thread around it.
+                if held.loop and held.options.until_commit:
+                    held.pin(transaction)
     for held in guards:
         if held.lost and not _READ.match(sql) and not _CONTROL.match(sql):
             held.check()
@@ -81,6 +85,7 @@ def fence(
     began: Began = "inside",
 ) -> None:
     """Wait until no other holder of these names has a transaction open."""
+    guards = [held for held in guards if not transaction.has_twin_with(_identity(held))]
     wanted = {}
     # An exclusive block comes last, and so overrides a shared one of its name.
     for held in sorted(guards, key=lambda held: not held.options.shared):

@@ -26,10 +26,8 @@ unguarded: ContextVar[tuple[Held, ...]] = ContextVar("distlock_unguarded", defau
 class Held:
     """What ``with lock(...)`` and ``acquire()`` give."""
 
-    #: How many things keep the lock: the block or handle, and open transactions.
-    _pins = 0
     _transaction: Transaction | None = None
-    _loop: object = None
+    loop: object = None
 
     def __init__(self, options: Options, owner: object, timeout: float | None) -> None:
         store = stores.get(options.backend) or get_store(options.backend)
@@ -46,7 +44,8 @@ class Held:
         self.timeout = store.backend.config.timeout if timeout is None else timeout
         #: Has an item from acquisition until the block is left or ``release()``.
         self.active: list[bool] = []
-        self._pins = 0
+        #: An item for each thing that keeps the lock: the block, and transactions.
+        self._pins: list[bool] = []
         self.site = options.site or calling_site(3)
         self.asked = monotonic()
         self.deadline = self.asked + self.timeout
@@ -137,7 +136,7 @@ class Held:
         return f"<Held {', '.join(map(repr, self.names))}: {state}>"
 
     def __del__(self) -> None:
-        if self._pins and self.claims and not self.lost:
+        if getattr(self, "_pins", None) and self.claims and not self.lost:
             warn_unreleased(next(iter(self.claims.values())))
 
     # What the rest of the core calls
@@ -161,14 +160,10 @@ class Held:
             raise
 
     async def atake(self, *, quietly: bool = False) -> None:
-        self._loop = get_running_loop()
-        try:
-            await self.store.workers.drive(self._steps(quietly), self.deadline)
-        except GeneratorExit:
-            raise  # Nothing can be awaited now; the finalizer releases.
-        except BaseException:
-            await self.arelease()
-            raise
+        self.loop = get_running_loop()
+        await self.store.workers.drive(
+            self._steps(quietly), self.deadline, self.release
+        )
 
     def _steps(self, quietly: bool) -> Steps:
         if new := self._begin():
@@ -176,7 +171,7 @@ class Held:
 
     def _begin(self) -> list[Tenure] | None:
         """Take what is free. Return the new claims, if any of them has to wait."""
-        self._pins = 1
+        self._pins.append(True)
         self.active.append(True)
         options, owned, new = self.options, self.store.owned, []
         for name in options.names:
@@ -188,6 +183,10 @@ class Held:
             else:
                 new.append(self.add_claim(name))
         return None if not new or take_if_free(self, new) else new
+
+    @property
+    def was_granted(self) -> bool:
+        return sum(claim.granted for claim in self.claims.values()) == len(self.names)
 
     @property
     def reentered(self) -> bool:
@@ -208,7 +207,7 @@ class Held:
         claim.asked = self.asked
         claim.asker = self.asker
         claim.transaction = self._transaction
-        claim.loop = self._loop
+        claim.loop = self.loop
         if options.templates:
             claim.template = options.templates[name]
         claim.users = {id(self): weakref.ref(self)}
@@ -228,10 +227,10 @@ class Held:
     def pin(self, transaction: Transaction) -> None:
         """Keep the lock until a transaction has ended."""
         transaction.at_end(self.unpin)
-        self._pins += 1
+        self._pins.append(True)
 
     def unpin(self) -> None:
-        self._pins -= 1
+        self._pins.pop()
         if self._pins:
             return
         ended = []

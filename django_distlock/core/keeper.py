@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock.core.tenure import Tenure, logger
+from django_distlock.core.workers import Workers
 from django_distlock.exceptions import BackendUnavailable
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Keeper:
         #: Set by each acquisition, since most come and go between two rounds.
         self.used = False
         self._unreleased: deque[tuple[float, Tenure]] = deque()
+        self._heralds = Workers(self.backend.alias)
         self._next_retry = 0.0
         self._retired = False
         self._failing: set[str] = set()
@@ -76,6 +78,8 @@ class Keeper:
     def _run(self) -> None:
         last_used = monotonic()
         while not self._stopped.wait(min(TICK, self.backend.lease / 10)):
+            if self._thread is not threading.current_thread():
+                return  # An interrupt in start() has led to a second thread.
             for chore in self._renew, self._clear_up, self._retry, self._publish:
                 self._attempt(chore)
             if self._needed():
@@ -149,7 +153,7 @@ class Keeper:
             self.retry_release([claim])
             # On another thread: a slow callback must not cost other locks.
             announce = partial(claim.announce_loss, self.backend, claim.handles())
-            self.store.workers.submit(announce)
+            self._heralds.submit(announce)
 
     def _retry(self) -> None:
         now = monotonic()

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -25,9 +26,12 @@ from django_distlock.db.transactions import (
     open_transactions,
     transaction_of,
 )
+from django_distlock.exceptions import LockTimeout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+SQLITE_TURN = 0.25
 
 _Block = TypeVar("_Block", bound="Block")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -183,15 +187,34 @@ class atomic_lock(Block):
         self._atomic: AbstractContextManager[None] = transaction.atomic(using)
 
     def __enter__(self) -> Held:
-        held = Held(self, current_owner(), self.timeout)
         own = transaction_of(connections[self.using])
+        held = Held(self, current_owner(), self.timeout)
+        if own.connection.vendor != "sqlite" or own.is_open():
+            return self._begin(held, own, held.fence_deadline(held.asked))
+        # Whoever has SQLite's one write lock may be waiting for our name, so wait
+        # for it in short turns, and let go of the name between them.
+        last = held.fence_deadline(held.asked)
+        while True:
+            try:
+                return self._begin(held, own, last, turn=SQLITE_TURN)
+            except LockTimeout:
+                if monotonic() >= last or not held.was_granted:
+                    raise
+            deadline, held = held.deadline, Held(self, held.owner, self.timeout)
+            held.deadline = deadline
+
+    def _begin(
+        self, held: Held, own: Transaction, deadline: float, turn: float = math.inf
+    ) -> Held:
         outermost = not own.is_open()
         # A store that can ride on the transaction needs it begun first.
         riding = outermost and held.store.backend.joins_transactions_on(self.using)
         if not riding:
             self._take(held)
+            deadline = min(deadline, monotonic() + turn)
         try:
-            self._atomic.__enter__()
+            with own.fence.beginning(held.names[0], deadline):
+                self._atomic.__enter__()
         except BaseException as error:
             held.release()
             if riding and isinstance(error, OperationalError):
@@ -199,10 +222,12 @@ class atomic_lock(Block):
             raise
         try:
             if riding:
+                own.pristine = True
                 self._take(held, opened=own)
             if self.limit == 1 and own.can_commit():
-                began: Began = "just now" if outermost else "inside"
-                guard.fence(own, [held], held.fence_deadline(held.asked), began=began)
+                guard.fence(
+                    own, [held], deadline, began="just now" if outermost else "inside"
+                )
             held.check()
             if outermost:
                 held.pin(own)  # So that it is let go before on_commit callbacks run.
@@ -210,6 +235,8 @@ class atomic_lock(Block):
         except BaseException as error:
             self._end(held, error)
             raise
+        finally:
+            own.pristine = False
 
     def __exit__(
         self,

@@ -14,6 +14,10 @@ MAX_NAME_LENGTH = 1000
 MAX_NAMES = 1000
 
 
+class UnfitValue(ValueError):
+    """The template is sound, but this call's values make no name of it."""
+
+
 def clean_names(names: Sequence[object]) -> tuple[str, ...]:
     """Return the names once each, in the one order that every caller locks in."""
     if not names:
@@ -29,7 +33,7 @@ def clean_name(name: object) -> str:
         hint = ' Write @lock("name"), with a name.' if callable(name) else ""
         raise TypeError(f"A lock name must be a str, not {type(name).__name__}.{hint}")
     if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise ValueError(
+        raise UnfitValue(
             f"A lock name must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}."
         )
     # A member of a str enum formats differently from one Python to the next.
@@ -43,9 +47,10 @@ class _Filler(string.Formatter):
         try:
             value, key = super().get_field(field_name, args, kwargs)
         except (AttributeError, LookupError) as error:
-            raise ValueError(
-                f"Cannot fill {{{field_name}}} in a lock name: {error!r}."
-            ) from error
+            known = re.split(r"[.\[]", field_name)[0] in kwargs
+            raise (
+                UnfitValue if known and isinstance(error, LookupError) else ValueError
+            )(f"Cannot fill {{{field_name}}} in a lock name: {error!r}.") from error
         return _stable(value, field_name), key
 
 

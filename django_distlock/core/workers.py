@@ -85,7 +85,9 @@ class Workers:
             raise error
         return cast(T, result)
 
-    async def drive(self, steps: Steps, deadline: float) -> None:
+    async def drive(
+        self, steps: Steps, deadline: float, undo: Callable[[], None]
+    ) -> None:
         """Run the steps on workers, and sit out their pauses on the loop."""
         # A second cancellation leaves a step running, which close() must follow.
         turn = threading.Lock()
@@ -103,8 +105,10 @@ class Workers:
                     raise
 
         def close() -> None:
-            with turn, suppress(BackendUnavailable):
-                steps.close()
+            with turn:
+                with suppress(BackendUnavailable):
+                    steps.close()
+                undo()
 
         try:
             while pause := await self.call(partial(step, monotonic())):

@@ -8,8 +8,8 @@ anyone wait, so waiting is a plain poll, which leaves the transaction usable.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Literal
 
 from django.db import Error, OperationalError
@@ -22,7 +22,7 @@ from django_distlock.db.raw import (
     mysql_name,
     run_raw,
 )
-from django_distlock.exceptions import StaleSnapshot
+from django_distlock.exceptions import LockTimeout, StaleSnapshot
 from django_distlock.keys import number
 from django_distlock.waiting import backoff
 
@@ -71,6 +71,10 @@ class Fence:
         if self.snapshot and untouched:
             self.refresh_snapshot(posts)
         return None
+
+    def beginning(self, name: str, deadline: float) -> AbstractContextManager[None]:
+        """Bound whatever wait there is in beginning a transaction."""
+        return nullcontext()
 
     def key(self, prefix: str, name: str) -> int:
         return number(prefix, name, b"fence")
@@ -171,10 +175,30 @@ class SQLiteFence(Fence):
     def try_posts(self, posts: list[Post]) -> int:
         if all(shared for _, shared in posts):
             return len(posts)
-        (usual,) = run_raw(self.connection, "PRAGMA busy_timeout")
-        run_raw(self.connection, f"PRAGMA busy_timeout = {self.SLICE * 1000:.0f}")
-        try:
+        with self._busy_timeout(self.SLICE):
             return len(posts) if self._try_write_lock() else 0
+
+    @contextmanager
+    def beginning(self, name: str, deadline: float) -> Iterator[None]:
+        # With transaction_mode IMMEDIATE, it is BEGIN that waits for the write lock.
+        self.connection.ensure_connection()
+        try:
+            with self._busy_timeout(
+                min(max(deadline - time.monotonic(), self.SLICE), 60)
+            ):
+                yield
+        except OperationalError as error:
+            if "locked" not in str(error):
+                raise
+            message = f"Lock {name!r} timed out: another transaction is still open."
+            raise LockTimeout(message, name=name) from error
+
+    @contextmanager
+    def _busy_timeout(self, seconds: float) -> Iterator[None]:
+        (usual,) = run_raw(self.connection, "PRAGMA busy_timeout")
+        run_raw(self.connection, f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
+        try:
+            yield
         finally:
             run_raw(self.connection, f"PRAGMA busy_timeout = {usual}")
 

@@ -14,22 +14,24 @@ from django.db.models.sql import Query
 def around_transaction_end(
     connection: BaseDatabaseWrapper,
     before: Callable[[bool], None],
-    after: Callable[[], None],
+    after: Callable[[bool], None],
 ) -> None:
-    """Call ``before(committing)`` and ``after()`` around commit, rollback and close.
+    """Call ``before(committing)`` and ``after(committed)`` around each ending.
 
     ``on_commit`` would miss a rollback, a close and a failed commit.
     """
 
     def hook(method: str) -> None:
-        original = getattr(connection, method)
+        original, committing = getattr(connection, method), method == "_commit"
 
-        def hooked() -> Any:
+        def hooked() -> None:
+            committed = False
             try:
-                before(method == "_commit")
-                return original()
+                before(committing)
+                original()
+                committed = committing
             finally:
-                after()
+                after(committed)
 
         setattr(connection, method, hooked)
 
@@ -37,7 +39,8 @@ def around_transaction_end(
         hook(method)
 
 
-def after_call(target: object, method: str, callback: Callable[[], None]) -> None:
+def after_call(target: object, method: str, callback: Callable[..., None]) -> None:
+    """Call back with a method's arguments, each time that it has run."""
     original = getattr(target, method)
 
     @wraps(original)
@@ -45,7 +48,7 @@ def after_call(target: object, method: str, callback: Callable[[], None]) -> Non
         try:
             return original(*args, **kwargs)
         finally:
-            callback()
+            callback(*args, **kwargs)
 
     setattr(target, method, hooked)
 

@@ -33,10 +33,14 @@ class Transaction:
         self.after_end: list[Callable[[], None]] = []
         #: For a backend to keep things in until the end.
         self.riders: dict[object, Any] = {}
+        #: True while ``atomic_lock`` acquires in a transaction that it has just begun.
+        self.pristine = False
+        #: In a forked child, the parent's connection, whose transaction is not ours.
+        self.inherited: object = None
+        self._undo: list[tuple[set[str | None], Callable[[], None]]] = []
         private.around_transaction_end(connection, self._ending, self._ended)
         private.after_call(connection, "set_autocommit", self.autocommit_changed)
-        # PostgreSQL frees the locks that were taken after the savepoint.
-        private.after_call(connection, "savepoint_rollback", self.fenced.clear)
+        private.after_call(connection, "savepoint_rollback", self._rolled_back_to)
         weakref.finalize(self, maybe_open.discard, id(self))
         _all.add(self)
 
@@ -46,6 +50,7 @@ class Transaction:
         return (
             not connection.autocommit
             and connection.connection is not None
+            and connection.connection is not self.inherited
             and not connection.closed_in_transaction
             and not private.only_in_test_case(connection)
         )
@@ -57,19 +62,43 @@ class Transaction:
             and not private.in_test_case(self.connection)
         )
 
+    def has_twin_with(self, fenced: object) -> bool:
+        """Whether another alias of this database holds a fence for the caller."""
+        return len(maybe_open) > 1 and any(
+            fenced in other.fenced and other._address() == self._address()
+            for other in open_transactions()
+        )
+
+    def _address(self) -> list[object]:
+        settings = self.connection.settings_dict
+        return [
+            self.connection.vendor,
+            *(settings[key] for key in ("HOST", "PORT", "NAME")),
+        ]
+
     def at_end(self, callback: Callable[[], None]) -> None:
         self.after_end.append(callback)
         if private.in_test_case(self.connection):
             private.after_atomic_block(self.connection, self._block_ended)
 
+    def on_rollback(self, callback: Callable[[], None]) -> None:
+        """Call back if what has just been written is undone."""
+        if not self.connection.autocommit:
+            self._undo.append((set(self.connection.savepoint_ids), callback))
+
+    def _rolled_back_to(self, sid: str) -> None:
+        self.fenced.clear()  # PostgreSQL has freed the locks taken since.
+        while self._undo and sid in self._undo[-1][0]:
+            self._undo.pop()[1]()
+
     def _block_ended(self) -> None:
         if private.only_in_test_case(self.connection):
-            self._ended()
+            self._let_go()
 
-    def autocommit_changed(self) -> None:
+    def autocommit_changed(self, *args: Any, **kwargs: Any) -> None:
         if self.connection.autocommit or self.connection.connection is None:
             maybe_open.discard(id(self))
-            self._ended()
+            self._ended(committed=True)
         else:
             maybe_open.add(id(self))
 
@@ -77,7 +106,13 @@ class Transaction:
         while self.before_end:
             self.before_end.pop()(committing)
 
-    def _ended(self) -> None:
+    def _ended(self, committed: bool) -> None:
+        undo, self._undo = self._undo, []
+        for _, callback in () if committed else reversed(undo):
+            callback()
+        self._let_go()
+
+    def _let_go(self) -> None:
         if self.fenced or self.after_end or self.fence.taken:
             callbacks = self.after_end
             with ExitStack() as stack:  # Runs all, even if one is interrupted.
@@ -110,6 +145,7 @@ def open_transactions() -> list[Transaction]:
 def _after_fork() -> None:
     for transaction in _all:
         transaction._forget()  # Its locks are the parent's to release.
+        transaction.inherited = transaction.connection.connection
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -75,7 +75,9 @@ def _watchdog() -> Iterator[Callable[[int, float], None]]:
 
 @contextmanager
 def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
-    numbers = [getattr(signal, name) for name in PASSED_ON]
+    wanted = (getattr(signal, name) for name in PASSED_ON)
+    # What nohup has switched off stays off, for the program too.
+    numbers = [n for n in wanted if signal.getsignal(n) is not signal.SIG_IGN]
     usual = [signal.signal(number, handler) for number in numbers]
     try:
         yield

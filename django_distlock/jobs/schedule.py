@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from django.db import Error, router
+from django.db import Error, connections, router
 
 from django_distlock.core.held import Held
 from django_distlock.core.tenure import logger
@@ -68,9 +68,16 @@ class Run:
     def end(self, *, succeeded: bool) -> None:
         model = self.jobs.model
         outcome = model.SUCCEEDED if succeeded and not self.held.lost else model.FAILED
+        mine = self.jobs.filter(pk=self.key, started=self.started)
+        connection = connections[mine.db]
         try:
+            if (
+                not connection.in_atomic_block
+                and connection.connection
+                and not connection.is_usable()
+            ):
+                connection.close()  # A long job may outlast its connection.
             with self.held.unguarded():
-                mine = self.jobs.filter(pk=self.key, started=self.started)
                 mine.update(finished=self.clock, outcome=outcome)
         except Error as error:
             # It must not take the place of the job's own result or exception.

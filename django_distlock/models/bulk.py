@@ -11,13 +11,14 @@ from django.db.models import Field, Model, QuerySet
 from django_distlock.db.waits import writing
 from django_distlock.models.counters import BATCH
 from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.saving import (
+from django_distlock.models.memory import (
+    Checkpoint,
     Expected,
     changed_counts,
-    conflict,
     remember_counts,
     seen_version,
 )
+from django_distlock.models.saving import conflict
 from django_distlock.models.strategies import for_update
 
 
@@ -52,6 +53,7 @@ def checked(
                     values[version.attname] = expected[version] + 1
                 writes.append((obj, values))
             for obj, values in writes:
+                Checkpoint(obj).restore_on_rollback(rows.db)
                 vars(obj).update(values)
             yield list({*names, version.name} if version else names)
     except BaseException:

@@ -14,7 +14,7 @@ from django.db.models import DecimalField, Model, QuerySet
 from django_distlock.db.raw import run_raw
 from django_distlock.db.waits import writing
 from django_distlock.exceptions import Insufficient, Shortage
-from django_distlock.models.saving import remember_counts
+from django_distlock.models.memory import remember_counts
 
 #: SQLite keeps decimals as floats, which are exact to this many digits.
 SQLITE_DIGITS = 15
@@ -25,7 +25,7 @@ MAX_NAMED = 5
 Amount = int | Decimal
 
 
-class Counter:
+class Column:
     """One model's counter column."""
 
     def __init__(

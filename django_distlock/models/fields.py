@@ -38,7 +38,9 @@ class VersionField(BigIntegerField):
         return vars(model_instance).get(self.attname)
 
     def formfield(self, *args: Any, **kwargs: Any) -> Any:
-        return VersionFormField(attname=self.attname, label=self.verbose_name)
+        return VersionFormField(
+            attname=self.attname, label=kwargs.get("label", self.verbose_name)
+        )
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         messages = super().check(**kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,18 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db import models, router
-from django.db.backends.utils import truncate_name
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.db.private import add_constraint
 from django_distlock.exceptions import InsufficientFunds, InsufficientStock
-from django_distlock.forms import DecimalCountField, IntegerCountField
-from django_distlock.models.counters import Amount, Counter, add, negate
+from django_distlock.models.columns import guard_column
+from django_distlock.models.counters import Amount, Column, add, negate
 from django_distlock.models.fields import VersionField, counter_fields
+from django_distlock.models.memory import remember_counts
 from django_distlock.models.querysets import LockingManager
-from django_distlock.models.saving import guard, remember_counts
+from django_distlock.models.saving import guard
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -36,15 +34,19 @@ class VersionedMixin(models.Model):
 
     objects: ClassVar[LockingManager[Self]] = LockingManager()
 
-    class Meta:
-        abstract = True
+    if not TYPE_CHECKING:  # Or users' type checkers find two mixins' Meta at odds.
+
+        class Meta:
+            abstract = True
 
 
 class Counted(models.Model):
     """Remembers its counters as they were read, to tell whether they were changed."""
 
-    class Meta:
-        abstract = True
+    if not TYPE_CHECKING:
+
+        class Meta:
+            abstract = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -64,14 +66,16 @@ class StockMixin(Counted):
 
     #: Name a column of your own here, and ``stock`` is left out.
     stock_field: ClassVar[str] = "stock"
-    _stock: ClassVar[Counter]
+    _stock: ClassVar[Column]
 
     stock: models.PositiveBigIntegerField[int, int] = models.PositiveBigIntegerField(
         _("stock"), default=0
     )
 
-    class Meta:
-        abstract = True
+    if not TYPE_CHECKING:
+
+        class Meta:
+            abstract = True
 
     def take_stock(self, n: int = 1) -> None:
         """Take ``n`` units, or raise ``InsufficientStock``."""
@@ -113,14 +117,16 @@ class BalanceMixin(Counted):
 
     #: Name a column of your own here, and ``balance`` is left out.
     balance_field: ClassVar[str] = "balance"
-    _balance: ClassVar[Counter]
+    _balance: ClassVar[Column]
 
     balance: models.DecimalField[Money, Decimal] = models.DecimalField(
         _("balance"), max_digits=15, decimal_places=2, default=Decimal(0)
     )
 
-    class Meta:
-        abstract = True
+    if not TYPE_CHECKING:
+
+        class Meta:
+            abstract = True
 
     def deposit(self, amount: Money) -> None:
         self._balance.change(self, self._balance.amount(amount))
@@ -161,34 +167,16 @@ class BalanceMixin(Counted):
 def _prepare_counters(sender: Any, **kwargs: Any) -> None:
     counters = []
     if issubclass(sender, StockMixin):
-        sender._stock = Counter(sender, sender.stock_field, InsufficientStock)
+        sender._stock = Column(sender, sender.stock_field, InsufficientStock)
         counters.append(sender._stock.field)
     if issubclass(sender, BalanceMixin):
-        sender._balance = Counter(sender, sender.balance_field, InsufficientFunds)
+        sender._balance = Column(sender, sender.balance_field, InsufficientFunds)
         counters.append(sender._balance.field)
     if counters:
         sender._distlock_counters = counters
         guard(sender)
     for field in counters:
         if field.model is sender:
-            _guard_column(sender, field)
-
-
-def _guard_column(model: type[models.Model], field: Any) -> None:
-    numeric = isinstance(field, models.IntegerField | models.DecimalField)
-    if not numeric or field.null or model._meta.is_composite_pk:
-        raise ImproperlyConfigured(
-            f"{field} must be an integer or decimal field that cannot be null,"
-            " on a model whose primary key is one column."
-        )
-    decimal = isinstance(field, models.DecimalField)
-    field.formfield = functools.partial(
-        field.formfield,
-        form_class=DecimalCountField if decimal else IntegerCountField,
-        show_hidden_initial=True,
-        min_value=0,
-    )
-    if not field.get_internal_type().startswith("Positive"):  # Those have a check.
-        name = truncate_name(f"{model._meta.db_table}_{field.column}_gte_0", 60)
-        condition = models.Q(**{f"{field.name}__gte": 0})
-        add_constraint(model, models.CheckConstraint(condition=condition, name=name))
+            guard_column(field)
+        elif field not in counter_fields(field.model):
+            raise ImproperlyConfigured(f"Put the mixin on the model that has {field}.")

@@ -12,10 +12,12 @@ from django.db.models import F, Q
 
 from django_distlock.core.options import Timeout, Unset
 from django_distlock.db import private
+from django_distlock.db.waits import writing
 from django_distlock.models import bulk, strategies
 from django_distlock.models.fields import counter_fields, version_field
+from django_distlock.models.memory import Checkpoint
 from django_distlock.models.strategies import OPTIMISTIC, PESSIMISTIC
-from django_distlock.retries import retry
+from django_distlock.retries import Try, retry
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -50,7 +52,7 @@ class LockingQuerySet(models.QuerySet[M]):
                 shared=shared,
                 pk=lookups.get("pk"),
             ) as found,
-            self._bumping(found, bump_version),
+            self._bumping(found, strategy, bump_version),
         ):
             yield found[0]
 
@@ -75,7 +77,7 @@ class LockingQuerySet(models.QuerySet[M]):
             strategies.hold(
                 rows, list, strategy, timeout, shared=shared, skip_locked=skip_locked
             ) as found,
-            self._bumping(found, bump_version),
+            self._bumping(found, strategy, bump_version),
         ):
             yield found
 
@@ -90,8 +92,8 @@ class LockingQuerySet(models.QuerySet[M]):
     ) -> M:
         """Call ``change(row)`` and save the row; after a conflict, start again."""
 
-        def attempt(failures: int) -> M:
-            starving = chosen == OPTIMISTIC and failures >= OPTIMISTIC_TRIES
+        def attempt(this: Try) -> M:
+            starving = chosen == OPTIMISTIC and this.failures >= OPTIMISTIC_TRIES
             with self.locked(
                 *conditions,
                 strategy=PESSIMISTIC if starving else chosen,
@@ -100,6 +102,7 @@ class LockingQuerySet(models.QuerySet[M]):
             ) as row:
                 change(row)
                 row.save(using=row._state.db)
+                this.finished = True
             return row
 
         chosen = self._strategy(strategy)
@@ -124,9 +127,19 @@ class LockingQuerySet(models.QuerySet[M]):
         return rows
 
     def update(self, **kwargs: Any) -> int:
-        if kwargs and (version := version_field(self.model)):
-            kwargs.setdefault(version.name, F(version.name) + 1)
-        return super().update(**kwargs)
+        if not kwargs or not (version := version_field(self.model)):
+            return super().update(**kwargs)
+        kwargs.setdefault(version.name, F(version.name) + 1)
+        if version.model is self.model._meta.concrete_model:
+            return super().update(**kwargs)
+        # To update two tables Django first reads the keys, and so drops the filter.
+        using = private.for_writing(self)
+        with writing(using, self.model._meta.label):
+            rows = LockingQuerySet[M](self.model, using=using).filter(
+                pk__in=self.values("pk")
+            )
+            list(strategies.for_update(rows.order_by("pk")).values("pk", version.name))
+            return super().update(**kwargs)
 
     def bulk_update(
         self, objs: Iterable[M], fields: Iterable[str], batch_size: int | None = None
@@ -160,7 +173,7 @@ class LockingQuerySet(models.QuerySet[M]):
         return self.using(private.for_writing(self))
 
     @contextmanager
-    def _bumping(self, found: list[M], wanted: bool) -> Iterator[None]:
+    def _bumping(self, found: list[M], strategy: str, wanted: bool) -> Iterator[None]:
         if not wanted:
             yield
             return
@@ -176,7 +189,15 @@ class LockingQuerySet(models.QuerySet[M]):
             if row.pk is not None and getattr(row, version.attname) == seen
         ]
         everything = LockingQuerySet[M](self.model, using=private.for_writing(self))
-        everything.bulk_update(unsaved, [version.name])
+        if strategy == OPTIMISTIC:
+            everything.bulk_update(unsaved, [version.name])
+            return
+        everything.filter(pk__in=[row.pk for row in unsaved]).update(
+            **{version.name: F(version.name) + 1}
+        )
+        for row in unsaved:
+            Checkpoint(row).restore_on_rollback(everything.db)
+            vars(row)[version.attname] += 1
 
 
 if TYPE_CHECKING:

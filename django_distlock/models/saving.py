@@ -15,63 +15,19 @@ from django_distlock.db import private
 from django_distlock.db.private import Assignments, Update
 from django_distlock.exceptions import VersionConflict
 from django_distlock.models.fields import counter_fields, version_field
-
-#: The values that a row must still have.
-Expected = dict["Field[Any, Any]", Any]
+from django_distlock.models.memory import (
+    Checkpoint,
+    Expected,
+    changed_counts,
+    notes,
+    remember_counts,
+    seen_version,
+)
 
 
 class _Stale(Exception):
     def __init__(self, expected: Expected) -> None:
         self.expected = expected
-
-
-def loaded_counts(instance: Model) -> dict[str, Any]:
-    """Return each counter's value as the instance last knew it to be stored."""
-    return getattr(instance._state, "counts", {})
-
-
-def remember_counts(instance: Model, fields: Iterable[Field[Any, Any]]) -> None:
-    # A new dict, since copies of the instance share the old one.
-    counts = loaded_counts(instance).copy()
-    for field in fields:
-        value = vars(instance).get(field.attname)
-        counts[field.attname] = None if _is_expression(value) else value
-    vars(instance._state)["counts"] = counts
-
-
-def changed_counts(
-    instance: Model, fields: Iterable[Field[Any, Any]]
-) -> tuple[Expected, list[Field[Any, Any]]]:
-    """Return the counters that were assigned, with their old values, and the rest.
-
-    One that was never read, or that was given an expression, is in neither.
-    """
-    changed, unchanged = {}, []
-    for field in fields:
-        value, loaded = (
-            getattr(instance, field.attname),
-            loaded_counts(instance).get(field.attname),
-        )
-        if loaded is None or _is_expression(value):
-            continue
-        if field.to_python(value) == field.to_python(loaded):
-            unchanged.append(field)
-        else:
-            changed[field] = loaded
-    return changed, unchanged
-
-
-def _is_expression(value: object) -> bool:
-    return hasattr(value, "resolve_expression")
-
-
-def seen_version(instance: Model, field: Field[Any, Any]) -> int:
-    if field.attname not in vars(instance):
-        raise ValueError(
-            f"This {instance._meta.label} was read without its {field.name}, so a"
-            " conflict could not be told. Do not defer that field."
-        )
-    return int(getattr(instance, field.attname) or 0)
 
 
 def conflict(
@@ -105,8 +61,9 @@ class _Save:
     def __init__(self, instance: Model, using: str) -> None:
         state = instance._state
         copying = using != state.db and using != _database(instance)
-        self.new = state.adding or copying
+        self.new = state.adding or copying or instance.pk is None
         self.version = version_field(type(instance))
+        self.counters: list[Field[Any, Any]] = []
         self.seen = seen_version(instance, self.version) if self.version else 0
 
     def update(
@@ -132,6 +89,7 @@ class _Save:
             if version:
                 setattr(instance, version.attname, self.seen + 1)
             remember_counts(instance, counters)
+            self.counters += counters
         elif expected and (not self.new or rows.filter(pk=instance.pk).exists()):
             raise _Stale(expected)
 
@@ -144,18 +102,21 @@ def _save_base(original: Callable[..., None], instance: Model, **options: Any) -
     if options.get("raw"):
         return original(**options)
     using = options.get("using") or _database(instance)
-    state, counts = vars(instance._state), loaded_counts(instance)
-    outer, save = state.get("save"), _Save(instance, using)
+    state = notes(instance)
+    outer, save, before = (
+        state.get("save"),
+        _Save(instance, using),
+        Checkpoint(instance),
+    )
     several_tables = bool(instance._meta.concrete_model._meta.parents)  # type: ignore[union-attr]
     state["save"] = save
+    before.restore_on_rollback(using)
     try:
         with transaction.atomic(using) if several_tables else nullcontext():
             original(**options)
     except BaseException as error:
         if several_tables:  # All of it was rolled back.
-            state["counts"] = counts
-            if save.version:
-                setattr(instance, save.version.attname, save.seen)
+            before.restore()
         if not isinstance(error, _Stale):
             raise
         if connections[using].in_atomic_block and not several_tables:
@@ -164,15 +125,16 @@ def _save_base(original: Callable[..., None], instance: Model, **options: Any) -
         raise _diagnose(instance, using, error.expected) from None
     finally:
         state["save"] = outer
-    if options.get("update_fields") is None:
-        remember_counts(instance, counter_fields(type(instance)))
+    # Django 6 has by now replaced an expression with the value that it gave.
+    unknown = [f for f in save.counters if state["counts"][f.attname] is None]
+    remember_counts(instance, unknown)
     return None
 
 
 def _update(
     instance: Model, rows: QuerySet[Any], values: Assignments, update: Update
 ) -> None:
-    if save := vars(instance._state).get("save"):
+    if save := notes(instance).get("save"):
         save.update(instance, rows, values, update)
     else:
         update(rows, values)  # A fixture is stored as it is.
@@ -184,7 +146,8 @@ def _delete(
     version = version_field(type(instance))
     if version is None or instance.pk is None:
         return original(*args, **kwargs)
-    using = kwargs.get("using") or _database(instance)
+    using = kwargs.get("using", next(iter(args), None))
+    using = using if isinstance(using, str) else _database(instance)
     seen = seen_version(instance, version)
     row: QuerySet[Any] = QuerySet(version.model, using=using).filter(
         pk=getattr(instance, version.model._meta.pk.attname), **{version.attname: seen}
@@ -208,8 +171,16 @@ def _refresh(
     original(using=using, fields=names, **options)
     counters = counter_fields(type(instance))
     remember_counts(instance, [f for f in counters if names is None or f.name in names])
-    # Reading one field afresh does not make the others current.
-    if version and names and version.name not in names and version.attname in before:
+    if not version:
+        return
+    if names is None:
+        notes(instance).pop("late_version", None)
+    elif version.attname not in before:
+        notes(instance)["late_version"] = vars(instance).get(
+            version.attname, "deferred"
+        )
+    elif version.name not in names:
+        # Reading one field afresh does not make the others current.
         setattr(instance, version.attname, before[version.attname])
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import closing, suppress
+from concurrent.futures import wait
+from contextlib import closing
 from dataclasses import dataclass
 
-from django.db import Error, connections
+from django.db import connections
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.core.registry import get_backend
 from django_distlock.core.tenure import logger
 from django_distlock.db.fences import fence_for
+from django_distlock.operations.background import in_background
 from django_distlock.records import LockRecord
+
+PATIENCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Outcome:
     #: The open transactions that still keep successors waiting, as ``(database alias,
     #: connection)``. SQLite has no number for a connection, and gives 0.
     still_open: list[tuple[str, int]]
+    #: The databases that could not be asked.
+    silent: list[str]
 
 
 class Release:
@@ -40,19 +46,27 @@ class Release:
 
     def carry_out(self, shown: Collection[str]) -> Outcome:
         """Release the holders with these ids, and nobody who came after them."""
-        before = self._fencing()
+        before, _ = self._fencing()
         released = [h for h in self.holders if h.id in shown and self.backend.force(h)]
         for holder in released:
             logger.warning("Lock %r was taken by force from %s.", self.name, holder.who)
+        after, silent = self._fencing() if released else (set(), [])
         # One that was not there before is the successor's own.
-        return Outcome(released, sorted(before & self._fencing()) if released else [])
+        return Outcome(released, sorted(before & after), silent)
 
-    def _fencing(self) -> set[tuple[str, int]]:
-        found = set()
-        for alias in connections:
-            with suppress(Error), closing(connections.create_connection(alias)) as side:
-                side.ensure_connection()
-                fence = fence_for(side)
-                key = fence.key(self.backend.prefix, self.name)
-                found |= {(alias, session) for session in fence.holders(key)}
-        return found
+    def _fencing(self) -> tuple[set[tuple[str, int]], list[str]]:
+        searches = {
+            alias: in_background(self._fenced_by, alias) for alias in connections
+        }
+        wait(searches.values(), PATIENCE)
+        answers = {
+            a: s.result() for a, s in searches.items() if s.done() and not s.exception()
+        }
+        found = {(alias, session) for alias in answers for session in answers[alias]}
+        return found, [alias for alias in searches if alias not in answers]
+
+    def _fenced_by(self, alias: str) -> set[int]:
+        with closing(connections.create_connection(alias)) as side:
+            side.ensure_connection()
+            fence = fence_for(side)
+            return fence.holders(fence.key(self.backend.prefix, self.name))

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from time import monotonic
-from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error
@@ -16,6 +13,7 @@ from django.db import Error
 from django_distlock.conf import configured_backends, read_config
 from django_distlock.core.registry import get_backend
 from django_distlock.exceptions import BackendUnavailable
+from django_distlock.operations.background import in_background
 from django_distlock.operations.blockers import (
     Blocker,
     databases_with_blockers,
@@ -82,7 +80,7 @@ def gather(
     started = monotonic()
     probes = [_Probe(alias) for alias in aliases]
     searches = {
-        alias: _in_background(find_blockers, alias, ANSWER)
+        alias: in_background(find_blockers, alias, ANSWER)
         for alias in databases_with_blockers()
     }
     records = [record for probe in probes for record in probe.records(started)]
@@ -142,8 +140,8 @@ class _Probe:
             return monotonic() - sent
 
         self._ping, self._listing = (
-            _in_background(time_a_ping),
-            _in_background(backend.records),
+            in_background(time_a_ping),
+            in_background(backend.records),
         )
 
     def records(self, started: float) -> list[LockRecord]:
@@ -155,20 +153,6 @@ class _Probe:
             return []
         self.status.ok, self.status.latency_ms = True, round(latency * 1000, 2)
         return records
-
-
-def _in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
-    """Unlike an executor's threads, this one does not keep the process from exiting."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*args))
-        except Exception as error:  # noqa: BLE001 (the future raises it)
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="distlock-probe", daemon=True).start()
-    return future
 
 
 def _describe(error: BaseException) -> str:

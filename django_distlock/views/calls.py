@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction
-from django.http import HttpRequest, HttpResponseBase, RawPostDataException
+from django.http import HttpRequest, HttpResponseBase
 
 from django_distlock.core.options import defining_site
 
 V = TypeVar("V", bound=Callable[..., Any])
 
-
-class NotAdmitted(Exception):
-    """REST framework will turn the request away, so the view's code will not run."""
+#: Decorators outside REST framework's ``dispatch()``, waiting to be moved inside.
+_waiting: ContextVar[list[Callable[[Any], Any]] | None] = ContextVar(
+    "distlock_waiting", default=None
+)
 
 
 class ViewCall:
@@ -44,49 +45,19 @@ class ViewCall:
         dispatching = getattr(self.view, "__name__", "") == "dispatch"
         return dispatching and getattr(self.instance, "view_is_async", False)
 
+    @property
+    def api_class(self) -> Any:
+        """The REST framework view, if it has yet to authenticate the request."""
+        kind = type(self.instance) if self.instance else getattr(self.view, "cls", None)
+        outside = self.request is self.http and hasattr(kind, "perform_authentication")
+        return kind if outside else None
+
     def ask(self, callback: Callable[..., Any]) -> Any:
         """Call back with the request and, if they are wanted, the URL's arguments."""
-        parameters = list(inspect.signature(callback).parameters.values())
-        if (
-            len(parameters) == 1
-            and parameters[0].kind is not parameters[0].VAR_POSITIONAL
-        ):
+        first, *others = inspect.signature(callback).parameters.values()
+        if not others and first.kind is not first.VAR_POSITIONAL:
             return callback(self.request)
         return callback(self.request, *self.args, **self.kwargs)
-
-    def authenticate(self) -> None:
-        """Make ``request.user`` right, even outside REST framework's ``dispatch()``."""
-        if self.request is not self.http or not (api := self._api_view()):
-            return
-        from rest_framework.exceptions import APIException
-
-        if (
-            self.http.method != "POST"
-            or self.http.content_type != "multipart/form-data"
-        ):
-            with suppress(RawPostDataException):
-                _ = self.http.body  # Keeps it readable for the view's own request.
-        else:
-            _ = self.http.POST
-        api.args, api.kwargs = self.args, self.kwargs
-        # On a twin, since the view would take the user that it sets for a session's.
-        request = api.request = api.initialize_request(_twin(self.http))
-        try:
-            api.perform_authentication(request)
-            api.check_permissions(request)
-        except APIException as error:
-            raise NotAdmitted from error
-        self.request = request
-
-    def _api_view(self) -> Any:
-        if hasattr(self.instance, "perform_authentication"):
-            return copy.copy(self.instance)
-        view: Any = self.view
-        if not hasattr(getattr(view, "cls", None), "perform_authentication"):
-            return None
-        api = view.cls(**view.initkwargs)
-        api.action_map = getattr(view, "actions", {})
-        return api
 
     def rendered(self, response: Any) -> HttpResponseBase:
         if not getattr(response, "is_rendered", True):
@@ -99,30 +70,57 @@ class ViewCall:
         return cast(HttpResponseBase, response)
 
 
-def _twin(request: HttpRequest) -> HttpRequest:
-    twin = object.__new__(type(request))
-    vars(twin).update(vars(request))
-    return twin
-
-
 def wrap_view(
     view: V,
     around: Callable[[ViewCall], Any],
     around_async: Callable[[ViewCall], Awaitable[Any]],
 ) -> V:
     """Wrap a function, a method, or a view class's ``dispatch()``."""
+    again = functools.partial(wrap_view, around=around, around_async=around_async)
     if isinstance(view, type):
-        dispatch = wrap_view(view.dispatch, around, around_async)  # type: ignore[attr-defined]
-        view.dispatch = dispatch  # type: ignore[attr-defined]
+        view.dispatch = again(view.dispatch)  # type: ignore[attr-defined]
         return view
+
+    async def run_async(call: ViewCall) -> Any:
+        if not (api_class := call.api_class):
+            return await around_async(call)
+        with _moved_inside(api_class, again):
+            return await call.run()
 
     @functools.wraps(view)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = ViewCall(view, args, kwargs)
-        return around_async(call) if call.is_async else around(call)
+        if call.is_async:
+            return run_async(call)
+        if not (api_class := call.api_class):
+            return around(call)
+        with _moved_inside(api_class, again):
+            return call.run()
 
     @functools.wraps(view)
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        return await around_async(ViewCall(view, args, kwargs))
+        return await run_async(ViewCall(view, args, kwargs))
 
     return cast(V, async_wrapper if iscoroutinefunction(view) else wrapper)
+
+
+@contextmanager
+def _moved_inside(api_class: Any, decorate: Callable[[Any], Any]) -> Iterator[None]:
+    """Decorate the handler instead, once REST framework knows who is calling."""
+    if not hasattr(usual := api_class.initial, "distlock_hook"):
+
+        def initial(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+            waiting, method = _waiting.get() or [], request.method.lower()
+            usual(self, request, *args, **kwargs)
+            while (
+                waiting and method in self.http_method_names and hasattr(self, method)
+            ):
+                setattr(self, method, waiting.pop()(getattr(self, method)))
+
+        vars(initial)["distlock_hook"] = True
+        api_class.initial = initial
+    before = _waiting.set([*(_waiting.get() or ()), decorate])
+    try:
+        yield
+    finally:
+        _waiting.reset(before)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, cast, overload
@@ -16,10 +17,11 @@ from django.utils.translation import gettext as _
 
 from django_distlock.core.held import Held
 from django_distlock.core.locks import atomic_lock, lock
+from django_distlock.core.tenure import logger
 from django_distlock.durations import Duration, to_period
 from django_distlock.exceptions import LockError, LockLost, LockTimeout
 from django_distlock.views import identity, recording
-from django_distlock.views.calls import NotAdmitted, V, ViewCall, wrap_view
+from django_distlock.views.calls import V, ViewCall, wrap_view
 from django_distlock.views.refusals import Refusal, refusal_for
 
 SAFE_METHODS = {"GET", "HEAD", "OPTIONS", "TRACE"}
@@ -30,6 +32,14 @@ Callback = Callable[..., object]
 class _Refused(Exception):
     def __init__(self, status: int, code: str, detail: str) -> None:
         self.refusal = Refusal(status, code, detail)
+
+
+def _ask(call: ViewCall, callback: Callback) -> Any:
+    try:
+        return call.ask(callback)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        logger.info("An @idempotent callback refused a request.", exc_info=error)
+        raise _Refused(400, "malformed", _("The request is malformed.")) from error
 
 
 @dataclass(frozen=True)
@@ -44,32 +54,30 @@ class _Policy:
 
     def attempt(self, call: ViewCall) -> _Attempt | None:
         """Identify a request, or return ``None`` if it is to run unrecorded."""
-        if call.http.method in SAFE_METHODS:
-            return None
-        try:
-            call.authenticate()
-        except NotAdmitted:
+        # One handler may call another that is decorated too, as PATCH calls PUT.
+        if call.http.method in SAFE_METHODS or hasattr(call.http, "idempotency_key"):
             return None
         if (key := self._key(call)) is None:
             return None
-        who = identity.caller(call)
-        scope = call.ask(self.scope) if callable(self.scope) else self.scope
+        who, scope = identity.caller(call), self.scope
+        if callable(scope):
+            scope = _ask(call, scope)
+            scope = getattr(scope, "pk", scope)  # AnonymousUser has none.
+            if scope not in (None, "") and who and who[0] == "session":
+                who = None  # It is the same guest, with or without a cookie.
         if who is None and scope in (None, ""):
-            detail = _(
-                "An idempotency key can be used here only with a login or session."
-            )
+            detail = _("An idempotency key needs a login or a session here.")
             raise _Refused(400, "no_caller", detail)
         data = (
-            call.ask(self.fingerprint) if self.fingerprint else identity.sent_data(call)
+            _ask(call, self.fingerprint)
+            if self.fingerprint
+            else identity.sent_data(call)
         )
         request = identity.digest(call.http.method, call.http.path, who, scope, key)
-        return _Attempt(self, call, request, identity.digest(data))
+        return _Attempt(self, call, key, request, identity.digest(data))
 
     def _key(self, call: ViewCall) -> str | None:
-        try:
-            key = call.ask(self.key) if self.key else identity.sent_key(call)
-        except (LookupError, TypeError, ValueError):
-            key = ""
+        key = _ask(call, self.key) if self.key else identity.sent_key(call)
         if key is None:
             if self.required:
                 raise _Refused(
@@ -88,6 +96,7 @@ class _Attempt:
 
     policy: _Policy
     call: ViewCall
+    key: str
     identity: str
     fingerprint: str
     started: bool = False
@@ -110,6 +119,15 @@ class _Attempt:
             detail = _("This request was carried out, but its answer was not kept.")
             return Refusal(409, "already_done", detail).response(self.call.http)
         return recording.replay(record)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.started = True
+        vars(self.call.http)["idempotency_key"] = self.key
+        try:
+            yield
+        finally:
+            del vars(self.call.http)["idempotency_key"]
 
     def finish(self, response: Any, held: Held) -> HttpResponseBase:
         response = self.call.rendered(response)
@@ -155,8 +173,8 @@ def _around(policy: _Policy, call: ViewCall) -> Any:
         with attempt.guard(atomic_lock if policy.atomic else lock, **options) as held:
             if earlier := attempt.earlier():
                 return earlier
-            attempt.started = True
-            return attempt.finish(call.run(), held)
+            with attempt.running():
+                return attempt.finish(call.run(), held)
     except LockError as error:
         return attempt.failed(error)
 
@@ -168,12 +186,24 @@ async def _around_async(policy: _Policy, call: ViewCall) -> Any:
         return refused.refusal.response(call.http)
     if attempt is None:
         return await call.run()
+    # Django cancels a view whose client hangs up, and that is who will try again.
+    task = asyncio.ensure_future(_see_through(attempt))
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
+
+
+async def _see_through(attempt: _Attempt) -> Any:
     try:
         async with attempt.guard(lock) as held:
             if earlier := await sync_to_async(attempt.earlier)():
                 return earlier
-            attempt.started = True
-            return await sync_to_async(attempt.finish)(await call.run(), held)
+            with attempt.running():
+                return await sync_to_async(attempt.finish)(
+                    await attempt.call.run(), held
+                )
     except LockError as error:
         return await sync_to_async(attempt.failed)(error)
 

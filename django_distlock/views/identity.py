@@ -43,7 +43,7 @@ def _plain(value: object) -> str:
 
 
 def sent_key(call: ViewCall) -> str | None:
-    """Return the key of the header or the form field. A bad one is a ValueError."""
+    """Return the key of the header or the form field. A bad one comes out empty."""
     text = call.http.headers.get("Idempotency-Key")
     if text is None and _is_form(call.http):
         text = _form(call).get(FIELD) or None
@@ -51,9 +51,7 @@ def sent_key(call: ViewCall) -> str | None:
         return None
     if quoted := _QUOTED.fullmatch(text := str(text).strip()):
         return re.sub(r"\\(.)", r"\1", quoted[1])
-    if not _BARE.fullmatch(text):
-        raise ValueError
-    return text
+    return text if _BARE.fullmatch(text) else ""
 
 
 def caller(call: ViewCall) -> list[str] | None:

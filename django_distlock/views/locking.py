@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
+from django.core.exceptions import BadRequest
 from django.http import HttpResponse
 
 from django_distlock.core.locks import lock
-from django_distlock.core.names import clean_name, fill, placeholders
+from django_distlock.core.names import UnfitValue, clean_name, fill, placeholders
 from django_distlock.core.options import Keywords
 from django_distlock.db.transactions import open_transactions
 from django_distlock.exceptions import (
@@ -18,7 +19,7 @@ from django_distlock.exceptions import (
     LockError,
     LockTimeout,
 )
-from django_distlock.views.calls import NotAdmitted, V, ViewCall, wrap_view
+from django_distlock.views.calls import V, ViewCall, wrap_view
 from django_distlock.views.refusals import refusal_for
 
 if TYPE_CHECKING:
@@ -40,21 +41,19 @@ def lock_view(
     personal = callable(name) or any("request" in placeholders(t) for t in templates)
 
     def lock_for(call: ViewCall) -> lock:
-        if personal:
-            call.authenticate()
         values = call.kwargs | {"request": call.request}
-        names = {fill(template, values): template for template in templates}
-        if callable(name):
-            names[clean_name(call.ask(name))] = getattr(
-                name, "__qualname__", "callable"
-            )
+        try:
+            names = {fill(template, values): template for template in templates}
+            if callable(name):
+                names[clean_name(call.ask(name))] = getattr(
+                    name, "__qualname__", "callable"
+                )
+        except UnfitValue as error:
+            raise BadRequest("The request does not name what to lock.") from error
         return pattern.filled(names, call.site)
 
     def around(call: ViewCall) -> Any:
-        try:
-            guard = lock_for(call)
-        except NotAdmitted:
-            return call.run()
+        guard = lock_for(call)
         started = False
         try:
             with guard:

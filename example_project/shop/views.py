@@ -66,7 +66,7 @@ def checkout_page(request: HttpRequest) -> HttpResponse:
 class CheckoutAPI(APIView):
     @idempotent(required=True)
     def post(self, request: Request) -> Response:
-        form = CheckoutForm(request.data)
+        form = CheckoutForm(request.data if isinstance(request.data, dict) else {})
         if order := form.place(request.user):
             return Response({"order": order.pk}, status=201)
         return Response(form.errors, status=400)

@@ -60,12 +60,11 @@ def select_each(action: str, locks: Sequence[tuple[int, bool]]) -> str:
 
 class AdvisorySession(Session):
     def try_sql(self, key: int, shared: bool) -> str:
-        attempt = advisory("try_advisory_lock", key, shared)
         if key not in self.shared:
-            return attempt
-        # The server would let a second reader on this session pass waiting writers.
+            return advisory("try_advisory_lock", key, shared)
+        # A second reader joins the session's first, unless a writer is waiting.
         waiters = f"SELECT FROM {ADVISORY_LOCKS} WHERE key = {key} AND NOT granted"
-        return f"(CASE WHEN EXISTS ({waiters}) THEN FALSE ELSE {attempt} END)"
+        return f"(NOT EXISTS ({waiters}))"
 
     def free_sql(self, key: int) -> str:
         attempt = advisory("try_advisory_lock", key, True)
@@ -83,7 +82,8 @@ class SideTransaction(AdvisorySession, SideSession):
     ) -> None:
         super().__init__(link, lease, cancel)
         self._begin = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL"
+            # READ WRITE fails on a standby, whose locks would exclude nobody.
+            "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL"
             f" idle_in_transaction_session_timeout = {math.ceil(lease * 1000)};"
         )
         if link.server_version >= 170000:
@@ -92,10 +92,6 @@ class SideTransaction(AdvisorySession, SideSession):
         #: A lone lock is the transaction's own, so that a bare COMMIT can free it.
         self._lone: tuple[int, bool] | None = None
         self._waiting_shared = False
-
-    @property
-    def pooled(self) -> bool:
-        return self.server_id != self.link.announced_pid
 
     def take(self, wanted: Sequence[tuple[Claim, int]], patience: float) -> None:
         claim, key = wanted[0]
@@ -107,20 +103,16 @@ class SideTransaction(AdvisorySession, SideSession):
                 self._lone = key, claim.shared
                 self._grant(claim, key, sent)
             return
-        if self._lone:
-            keep = advisory("advisory_lock", *self._lone)
+        if lone := self._lone:
+            keep, self._lone = advisory("advisory_lock", *lone), None
             self.link.run(f"SELECT {keep}; COMMIT; {self._begin}", patience)
-            self._lone = None
         try:
             super().take(wanted, patience)
         except LinkError as error:
             if error.code != OUT_OF_MEMORY:
                 raise
-            held = self.exclusive | self.shared.keys()
-            partial = [(key, claim.shared) for claim, key in wanted if key not in held]
             self.link.run(f"ROLLBACK; {self._begin}", patience)
-            if partial:
-                self.unlock(partial, patience, last=False)
+            self.free_unsure(wanted, patience)
             self.settle(patience)
             raise Full(str(error)) from error
 
@@ -129,7 +121,8 @@ class SideTransaction(AdvisorySession, SideSession):
         ((answer, pid),) = self.link.run(
             f"{begin}SELECT {expression}, pg_backend_pid()", patience
         )
-        self.server_id, self.used = int(pid), True
+        self.server_id = int(pid)
+        self.pooled = self.server_id != self.link.announced_pid
         return int(answer)
 
     def unlock(
@@ -175,6 +168,7 @@ class CallersTransaction(AdvisorySession):
 
     def __init__(self, transaction: Transaction, alias: str) -> None:
         super().__init__()
+        self.transaction = transaction
         self.connection = transaction.connection
         self.alias = alias
         #: Locks that an interrupted statement may or may not have taken.
@@ -213,6 +207,16 @@ class CallersTransaction(AdvisorySession):
                 raise
             return False
         return True
+
+    def can_step_aside(self) -> bool:
+        """Whether a pooler's connection is pinned by nothing but this wait."""
+        pooled = self.server_id != self.connection.connection.info.backend_pid
+        return pooled and self.transaction.pristine and not self.claims
+
+    def step_aside(self) -> None:
+        # The driver begins anew with the next statement.
+        with self.connection.wrap_database_errors:
+            self.connection.connection.rollback()
 
     def _hand_over(self, committing: bool) -> None:
         """Leave the locks to the transaction, which is about to end."""

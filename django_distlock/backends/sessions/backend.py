@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from time import monotonic
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.lines import Lines
 from django_distlock.backends.sessions.board import Board
 from django_distlock.backends.sessions.pool import SessionPool
 from django_distlock.backends.sessions.session import Full, Place, Session
-from django_distlock.backends.sessions.side import SideSession
+from django_distlock.backends.sessions.side import SideSession, Wanted
 from django_distlock.backends.sql import SQLBackend
 from django_distlock.conf import BackendConfig
 from django_distlock.db.links.base import LinkError
@@ -54,6 +55,10 @@ class SessionBackend(SQLBackend):
     @abstractmethod
     def draw_token(self, claim: Claim) -> int: ...
 
+    def may_hold(self, session: SideSession, claim: Claim) -> bool:
+        """Return whether the server can spare a connection that has a first lock."""
+        return True
+
     def may_sit(self, session: SideSession, patience: float) -> bool:
         """Return whether the server can spare a connection for a wait."""
         return True
@@ -68,36 +73,50 @@ class SessionBackend(SQLBackend):
             if claim.name in self.lines:
                 break
             wanted.append((claim, self.key(claim.name)))
-        if wanted:
-            self._take(wanted)
+        had_room = self._take(wanted) if wanted else True
+        if not claims[0].granted and claims[0].remaining() <= 0:
+            self._confirm_busy(claims[0], had_room, asked=bool(wanted))
 
-    def _take(self, wanted: Sequence[tuple[Claim, int]]) -> None:
-        first = wanted[0][0]
+    def _take(self, wanted: Wanted) -> bool:
+        """Return False if the locks were free, but there was no room to hold them."""
+        first, started = wanted[0][0], monotonic()
         patience = self.patience_for(first)
         while True:
-            session, used = None, False
+            session, stale = None, False
             try:
                 session = self.pool.borrow(patience)
-                used = session.used
-                session.take(wanted, patience)
-                if not first.granted:
-                    session.settle(patience)
+                stale, had_room = session.opened < started, True
+                if session.claims:  # Their renewal must not have to wait long.
+                    session.take(wanted, min(patience, self.patience))
+                else:
+                    session.take(wanted, patience)
+                    if not first.granted:
+                        session.settle(patience)
+                    elif not (had_room := self.may_hold(session, first)):
+                        session.hand_back(patience)
                 done, session = session, None
                 done.mutex.release()
-                return
+                return had_room
             except BaseException as error:
                 if session and not isinstance(error, Full):
-                    session.end()
+                    session.fail(error, wanted)
                 self.pool.recover()
-                # A session that has answered before may have outlived its server.
-                if used and isinstance(error, LinkError) and not first.granted:
+                # An old session may have outlived its server.
+                if stale and isinstance(error, LinkError) and not first.granted:
                     continue
                 if isinstance(error, OSError):
                     raise self.failure(error) from error
                 raise
 
+    def _confirm_busy(self, claim: Claim, had_room: bool, *, asked: bool) -> None:
+        """Raise if a claim is about to time out for any other reason."""
+        if not had_room:
+            raise self.unavailable("the pooler has no connection left for a holder")
+        if not asked:
+            self.transact("SELECT 1", patience=self.patience_for(claim))
+
     def wait(self, claim: Claim) -> Iterator[Pause]:
-        gaps = backoff(0.005, 0.5)
+        gaps, had_room, asked = backoff(0.005, 0.5), True, False
         with self.lines.join(claim.name, claim):
             while claim.waiting:
                 front = self.lines.front(claim.name)
@@ -106,15 +125,18 @@ class SessionBackend(SQLBackend):
                     yield claim.pause()
                     continue
                 try:
-                    yield from self._wait_seated(claim)
+                    asked = yield from self._wait_seated(claim)
                 except OSError as error:
                     raise self.failure(error) from error
                 if claim.waiting:
                     yield claim.pause(next(gaps))
-                    if front[0] is claim:
-                        self._take([(claim, self.key(claim.name))])
+                    if asked := front[0] is claim:
+                        had_room = self._take([(claim, self.key(claim.name))])
+        if not claim.granted:
+            self._confirm_busy(claim, had_room, asked=asked)
 
-    def _wait_seated(self, claim: Claim) -> Iterator[Pause]:
+    def _wait_seated(self, claim: Claim) -> Generator[Pause, None, bool]:
+        """Wait in the server's queue, and return False if there is no seat."""
         patience = self.patience_for(claim)
         session = None
         try:
@@ -125,6 +147,7 @@ class SessionBackend(SQLBackend):
                     self.lines.ring(claim.name)
                     yield from session.wait(claim, key, patience)
                 session.settle(patience)
+            return claim.state is not None
         except BaseException:
             if session:
                 session.end()
@@ -153,22 +176,29 @@ class SessionBackend(SQLBackend):
         action: Callable[[Session, list[Claim], float], None],
     ) -> list[Claim]:
         """Act on each session's granted claims; return those whose session ended."""
-        groups: dict[Session, list[Claim]] = {}
+        groups: dict[SideSession, list[Claim]] = {}
         for claim in claims:
             if claim.granted and claim in (session := claim.state.session).claims:
                 groups.setdefault(session, []).append(claim)
-        gone = []
+        gone, silence = [], None
         for session, group in groups.items():
             with session.mutex:
                 try:
                     if not session.ended:
+                        if session.overdue is not None:
+                            session.catch_up(self.patience)
                         action(session, group, self.patience)
                         continue
                 except BaseException as error:
-                    session.end()
+                    session.fail(error)
                     if not isinstance(error, OSError):
                         raise
+                    if isinstance(error, TimeoutError):
+                        silence = error
+                        continue
             gone += group
+        if silence:
+            raise self.failure(silence)
         return gone
 
     def token(self, claim: Claim) -> int | None:

@@ -32,7 +32,11 @@ class SessionPool:
                 return session
         deadline = time.monotonic() + patience
         while (remaining := deadline - time.monotonic()) > 0:
-            shared = [s for s in self.sessions if not (s.seated or s.ended)]
+            shared = [
+                s
+                for s in self.sessions
+                if s.overdue is None and not (s.seated or s.ended)
+            ]
             for session in shared:
                 if self._enter(session, QUEUE / len(shared)):
                     return session
@@ -73,7 +77,9 @@ class SessionPool:
     def _enter(self, session: SideSession, seconds: float) -> bool:
         if not session.mutex.acquire(True, seconds):
             return False
-        if not (usable := not (session.ended or session.seated)):
+        if not (
+            usable := session.overdue is None and not (session.ended or session.seated)
+        ):
             session.mutex.release()
         return usable
 

@@ -90,6 +90,11 @@ class Session(ABC):
         sent = monotonic()
         if claim.limit == 1:
             if (yield from self.block(key, claim)):
+                if monotonic() - sent > self.lease / 3:
+                    sent = (
+                        monotonic()
+                    )  # The lease runs from the grant, whenever it was.
+                    self.ask("1", patience)
                 self._grant(claim, key, sent)
         elif (yield from self.block(key - 1, claim)):
             gaps = backoff(0.002, min(0.05, self.lease / 3))
@@ -107,17 +112,22 @@ class Session(ABC):
             claim.confirm(sent, self.lease)
 
     def release(self, claims: Sequence[Claim], patience: float) -> None:
-        if locks := [(self.claims[c], c.shared) for c in claims if c in self.claims]:
-            self.unlock(locks, patience, last=len(locks) == len(self.claims))
+        locks = []
         for claim in claims:
-            self.claims.pop(claim, None)
-        for key, shared in locks:
-            if not shared:
+            if (key := self.claims.pop(claim, None)) is None:
+                continue
+            if not claim.shared:
                 self.exclusive.discard(key)
             elif self.shared[key] > 1:
                 self.shared[key] -= 1
+                continue
             else:
                 del self.shared[key]
+            locks.append((key, claim.shared))
+        if locks:
+            self.unlock(locks, patience, last=not self.claims)
+        else:
+            self.ask("1", patience)  # Even so, find out if the lock was still there.
 
     def _try(self, key: int, shared: bool) -> str:
         if key in self.exclusive or (key in self.shared and not shared):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from time import monotonic
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.sessions.session import Session
@@ -15,10 +17,14 @@ from django_distlock.waiting import Pause, wait_for_socket
 #: Seconds that the server may be late in reporting the end of a wait.
 GRACE = 1.0
 
+Wanted = Sequence[tuple[Claim, int]]
+
 
 class SideSession(Session):
-    #: Whether it has answered before, and so may have gone stale since.
-    used = False
+    #: Whether a pooler stands between us and the server.
+    pooled = False
+    #: What was asked for, if an answer is overdue. Nothing is sent until it has come.
+    overdue: Wanted | None = None
     #: The waiter that has it to itself.
     seated: Claim | None = None
 
@@ -28,6 +34,7 @@ class SideSession(Session):
         super().__init__()
         self.link = link
         self.lease = lease
+        self.opened = monotonic()
         self._cancel = cancel
 
     @abstractmethod
@@ -65,6 +72,37 @@ class SideSession(Session):
                     self.drop_all()
                     return
                 self._cancel(self.server_id)
+
+    def fail(self, error: BaseException, wanted: Wanted = ()) -> None:
+        """End the session, unless it is only late and others' locks depend on it."""
+        needed = any(not (claim.closed or claim.lost) for claim in self.claims)
+        if not (isinstance(error, TimeoutError) and needed):
+            self.end()
+        elif self.overdue is None:
+            self.overdue = wanted
+
+    def hand_back(self, patience: float) -> None:
+        """Undo a ``take()`` whose claims have not been handed out yet."""
+        claims = list(self.claims)
+        for claim in claims:
+            claim.granted, claim.state, claim.confirmed = False, None, math.inf
+        self.release(claims, patience)
+
+    def catch_up(self, patience: float) -> None:
+        self.link.receive(patience)
+        wanted, self.overdue = self.overdue or (), None
+        self.free_unsure(wanted, patience)
+
+    def free_unsure(self, wanted: Wanted, patience: float) -> None:
+        """Free whatever a failed ``take()`` may have been granted."""
+        held = self.exclusive | self.shared.keys()
+        if locks := [
+            (key + slot, claim.shared)
+            for claim, key in wanted
+            for slot in range(claim.limit)
+            if key + slot not in held
+        ]:
+            self.unlock(locks, patience, last=False)
 
     def end(self) -> None:
         super().end()

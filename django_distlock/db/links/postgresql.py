@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -43,8 +44,8 @@ class PostgreSQLLink(SocketLink):
                 raise LinkError(error) from error
             raise
 
-    def connect(self, params: dict[str, Any], deadline: float) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def connect(self, params: dict[str, Any], deadline: float) -> None: ...
 
     def transact(self, statements: Sequence[str], patience: float) -> Rows:
         # The statements of one message are one transaction, with no BEGIN.
@@ -87,6 +88,8 @@ class Psycopg2Link(PostgreSQLLink):
 class Psycopg3Link(PostgreSQLLink):
     """Uses libpq's own interface, as psycopg's connections cannot time out."""
 
+    _last: Any = None
+
     def connect(self, params: dict[str, Any], deadline: float) -> None:
         target = self.driver.conninfo.make_conninfo(**params)
         self.connection = self.driver.pq.PGconn.connect_start(target.encode())
@@ -111,15 +114,15 @@ class Psycopg3Link(PostgreSQLLink):
             raise LinkError(error) from error
 
     def receive(self, patience: float) -> Rows:
-        last, deadline = None, monotonic() + patience
+        deadline = monotonic() + patience
         try:
             while True:
                 while self.connection.is_busy():
                     self.ready(deadline)
                     self.connection.consume_input()
                 if (result := self.connection.get_result()) is None:
-                    return self._rows(last)
-                last = result
+                    return self._rows(self._last)
+                self._last = result  # Kept, in case the rest comes late.
         except self.driver.Error as error:
             raise LinkError(error) from error
 

@@ -46,7 +46,11 @@ class Command(LockCommand):
                 f"An open transaction on {where}database {database!r} still blocks the"
                 " waiters. End the holder's process, or that connection."
             )
-        if not outcome.still_open:
+        for database in outcome.silent:
+            self._say(
+                f"Database {database!r} could not be asked for open transactions."
+            )
+        if not outcome.still_open and not outcome.silent:
             self._say("No open transaction blocks the waiters.")
 
     def _confirmed(self) -> bool:

@@ -74,6 +74,7 @@ class Command(LockCommand):
             )
         except ValueError as error:
             raise CommandError(printable(error), returncode=os.EX_USAGE) from None
+        guard.site = f"distlock_run {program[0]}"
         try:
             with guard.acquire() as held:
                 code = self._run(program, held, per, options)
@@ -97,7 +98,7 @@ class Command(LockCommand):
         code = None
         try:
             code = supervise(program, held, to_seconds(options["grace"], "--grace"))
-        except (FileNotFoundError, PermissionError) as error:
+        except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             raise CommandError(
                 printable(error), returncode=127 if missing else 126
