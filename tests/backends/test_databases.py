@@ -1,10 +1,14 @@
 """What is particular to advisory locks, named locks and lease rows."""
 
+import os
+import threading
 import time
+from contextlib import suppress
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
+from django.test import override_settings
 
 from django_distlock import (
     BackendUnavailable,
@@ -18,9 +22,10 @@ from django_distlock.core.registry import get_backend
 from django_distlock.db.raw import mysql_name
 from tests.app.models import Tally
 from tests.contract.test_transactions import each_form, race
+from tests.faults.workload import skew_clock
 from tests.support.locks import await_waiters, hold, in_thread, is_free
 from tests.support.proxy import Proxy
-from tests.support.servers import PgBouncer, PostgreSQL, free_port, running
+from tests.support.servers import PgBouncer, PostgreSQL, eventually, free_port, running
 from tests.support.stores.databases import sql
 
 ON_SERVERS = ("postgresql", "mysql", "table-postgresql", "table-mysql")
@@ -195,13 +200,125 @@ def test_a_dropped_reply_leaves_the_lock_held_once_or_not_at_all(store):
         assert is_free("a")
 
 
-@pytest.mark.stores("table-postgresql", "table-mysql")
-def test_leases_do_not_depend_on_time_zones(store, spawn):
-    def in_another_zone():
-        from django.test import override_settings
-
+@pytest.mark.stores("sqlite", *ON_SERVERS)
+def test_leases_do_not_depend_on_a_hosts_clock_or_zone(spawn):
+    def ten_minutes_ahead():
+        skew_clock(600)
         with override_settings(TIME_ZONE="Pacific/Kiritimati", USE_TZ=False):
             return is_free("a")
 
     with lock("a"):
-        assert not spawn(in_another_zone).result()
+        assert not spawn(ten_minutes_ahead).result()
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_renewal_that_is_answered_late_keeps_the_lock(store):
+    store.configure(LEASE=8)
+    with lock("a") as held:
+        with store.server.frozen():
+            get_backend().patience = 0.2
+            with pytest.raises(BackendUnavailable):
+                get_backend().renew(list(held.claims.values()))
+        get_backend().patience = 5
+        assert held.token
+        assert not is_free("a")
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_an_outage_is_not_busy_behind_a_waiter_of_this_process(store, spawn):
+    holder = spawn(hold, "a")
+    holder.result()
+    waiter = in_thread(lambda: lock("a", timeout=60).acquire().release())
+    await_waiters("a")
+    with store.server.frozen(), pytest.raises(BackendUnavailable):
+        lock("a").try_acquire()
+    holder.step()
+    waiter.result(60)
+
+
+@pytest.mark.stores("mysql")
+def test_a_connection_that_the_server_closed_while_idle_is_no_outage(store):
+    with lock("a"):
+        waiter = in_thread(lambda: lock("a").acquire().release())
+        await_waiters("a")
+    waiter.result(20)
+    for session in get_backend().pool.sessions:
+        sql(f"KILL {session.server_id}")
+    assert is_free("a")
+
+
+@pytest.mark.stores("postgresql")
+def test_a_waiter_whose_own_connection_ends_is_told(store, spawn):
+    def wait():
+        with atomic_lock("a", timeout=None):
+            pass
+
+    with lock("a"):
+        waiter = spawn(wait)
+        kill = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE NOT granted"
+        eventually(lambda: sql(kill))
+        with pytest.raises(BackendUnavailable):
+            waiter.result()
+
+
+@pytest.mark.stores("postgresql")
+def test_a_child_forked_in_a_transaction_does_not_ride_on_it(spawn):
+    def fork():
+        with atomic_lock("a"):
+            if (child := os.fork()) == 0:
+                with suppress(LockTimeout), lock("a", timeout=0):
+                    os._exit(1)
+                os._exit(0)
+            status = os.waitpid(child, 0)[1]
+        return status, is_free("a")
+
+    assert spawn(fork).result() == (0, True)
+
+
+@pytest.mark.stores("pgbouncer")
+def test_holders_leave_the_pool_a_connection_to_work_with(store, spawn):
+    def work(name):
+        with lock(name, timeout=2):
+            yield
+            Tally.objects.count()
+
+    store.configure(running(PgBouncer, 3).database)
+    holders = [spawn(work, name) for name in "ab"]
+    for holder in holders:
+        holder.result()
+    with pytest.raises(BackendUnavailable, match="no connection left"):
+        spawn(work, "c").result()
+    for holder in holders:
+        holder.step()
+
+
+@pytest.mark.stores("pgbouncer")
+def test_atomic_lock_waiters_do_not_starve_a_holder_of_connections(store):
+    asking = threading.Barrier(6)
+
+    def wait():
+        asking.wait(20)
+        with atomic_lock("a", timeout=60):
+            pass
+
+    store.configure(running(PgBouncer, 3).database)
+    with lock("a"):
+        waiters = [in_thread(wait) for _ in range(5)]
+        asking.wait(20)
+        for _ in range(20):
+            in_thread(Tally.objects.count).result(30)
+    for waiter in waiters:
+        waiter.result(60)
+
+
+@pytest.mark.stores("postgresql")
+def test_a_connection_goes_back_to_djangos_pool_without_locks(store):
+    if connection.Database.__name__ == "psycopg":
+        store.configure({"OPTIONS": {"pool": True}})
+    try:
+        with transaction.atomic(), lock("a") as held:
+            held.release()
+            connection.close()
+        assert is_free("a")
+    finally:
+        connection.close_pool()

@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import BackendUnavailable, LockLost, held_locks, lock
 from django_distlock.core.registry import get_backend
+from tests.faults.workload import skew_clock
 from tests.support.locks import await_waiters, in_thread, is_free
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, eventually, free_port, running
@@ -255,3 +256,16 @@ def test_options_that_cannot_work_are_refused(store):
         store.configure(LOCATION=location, OPTIONS=options)
         with pytest.raises(ImproperlyConfigured, match=problem):
             get_backend()
+
+
+@pytest.mark.stores("etcd")
+def test_tokens_rise_across_a_flush_on_a_host_whose_clock_is_behind(store, spawn):
+    def token_ten_minutes_ago():
+        skew_clock(-600)
+        with lock("a") as held:
+            return held.token
+
+    with lock("a") as held:
+        token = held.token
+    store.forget_locks()
+    assert spawn(token_ten_minutes_ago).result() > token

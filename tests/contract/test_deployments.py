@@ -99,6 +99,23 @@ def test_a_thousand_waiters_need_few_threads_and_connections(spawn, names):
     assert peer.result(100) == 1000
 
 
+def test_a_task_that_is_cancelled_on_every_turn_leaves_nothing(store):
+    async def enter():
+        async with lock("a"):
+            await asyncio.Event().wait()
+
+    async def main():
+        task = asyncio.create_task(enter())
+        await asyncio.sleep(0)
+        while task.cancel():
+            await asyncio.sleep(0)
+
+    store.configure(LEASE=600)
+    asyncio.run(main())
+    assert is_free("b")
+    eventually(lambda: is_free("a") and not held_locks())
+
+
 def test_a_forked_child_neither_has_nor_frees_its_parents_lock(spawn):
     def fork_while_holding():
         with lock("a") as held:
@@ -159,6 +176,17 @@ def test_an_outage_is_never_busy_and_is_survived(store, fault):
     eventually(lambda: answers("a"), 30)
     with lock("a", "b") as held:
         assert held.token > token
+
+
+@with_a_server
+def test_a_stall_shorter_than_the_lease_costs_no_lock(store, spawn):
+    store.configure(LEASE=30)
+    with lock("a") as held:
+        with store.server.frozen(), pytest.raises(BackendUnavailable):
+            lock("unrelated").try_acquire()
+        assert not eventually(lambda: [spawn(answers, "a").result()])[0]
+        assert held.token
+    eventually(lambda: answers("unrelated"), 40)
 
 
 def answers(name):

@@ -20,20 +20,25 @@ def short_lease(store):
     store.configure(LEASE=LEASE)
 
 
-def test_a_holder_and_a_waiter_both_outlive_the_lease(spawn):
+def test_a_holder_and_its_waiters_outlive_the_lease_and_keep_their_order(spawn):
     def wait_then_check():
-        with lock("a") as held:
+        with lock("a", timeout=60) as held:
             yield
             held.check()
 
     with lock("a") as held:
-        waiter = spawn(wait_then_check)
+        early = spawn(wait_then_check)
         await_waiters("a")
-        assert not waiter.has_result(timeout=3 * LEASE)
+        assert not early.has_result(timeout=3 * LEASE)
+        late = spawn(wait_then_check)
+        await_waiters("a", 2)
         assert not held.lost
-    waiter.result()
-    assert not is_free("a")
-    waiter.step()
+    eventually(lambda: early.has_result() or late.has_result())
+    assert early.has_result() or not get_backend().supports_fairness
+    for waiter in (early, late) if early.has_result() else (late, early):
+        waiter.result()
+        assert not is_free("a")
+        waiter.step()
 
 
 def test_a_killed_holder_frees_the_lock_and_a_killed_waiter_its_place(spawn):

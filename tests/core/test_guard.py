@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import DatabaseError, connection, transaction
+from django.db import DatabaseError, connection, connections, transaction
 from django.test import TestCase
 
 from django_distlock import (
@@ -18,7 +18,8 @@ from django_distlock import (
     testing,
 )
 from tests.app.models import Tally
-from tests.support.locks import in_thread, is_free
+from tests.support.locks import await_waiters, in_thread, is_free, listed
+from tests.support.servers import eventually
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -31,6 +32,8 @@ def test_after_a_loss_writes_raise_but_reads_and_unguarded_writes_run():
             Tally.objects.create(value=1)
         with pytest.raises(LockLost), connection.cursor() as cursor:
             cursor.execute("/* SELECT */ WITH x AS (SELECT 1) DELETE FROM app_tally")
+        with pytest.raises(LockLost), connection.cursor() as cursor:
+            cursor.execute("/* a */ INSERT INTO app_tally (value) /* b */ SELECT 1")
         with held.unguarded():
             Tally.objects.create(value=2)
     Tally.objects.create(value=3)
@@ -217,3 +220,42 @@ def test_locks_that_add_up_to_a_cycle_end_in_an_error():
     assert None in outcomes
     assert is_free("a")
     assert is_free("b")
+
+
+def test_an_async_block_is_kept_by_the_transaction_that_it_ran_sql_in():
+    async def write():
+        async with lock("a"):
+            await Tally.objects.acreate()
+
+    with transaction.atomic():
+        async_to_sync(write)()
+        assert not is_free("a")
+    assert is_free("a")
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_two_aliases_of_one_database_do_not_fence_each_other(monkeypatch):
+    monkeypatch.setitem(connections.settings, "audit", connections.settings["default"])
+    try:
+        with atomic_lock("a", timeout=0), transaction.atomic("audit"):
+            Tally.objects.using("audit").create()
+    finally:
+        connections["audit"].close()
+        del connections["audit"]
+    assert Tally.objects.count() == 1
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("mode", ["DEFERRED", "IMMEDIATE"])
+def test_sqlites_one_writer_can_take_a_name_that_another_has_queued_with(store, mode):
+    def other():
+        with atomic_lock("b"):
+            pass
+
+    store.configure({"OPTIONS": {"transaction_mode": mode}})
+    with atomic_lock("a"):
+        thread = in_thread(other)
+        eventually(lambda: listed("b", "held"))
+        with lock("b", timeout=10):
+            await_waiters("b")
+    thread.result(20)

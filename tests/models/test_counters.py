@@ -1,8 +1,9 @@
 from decimal import Decimal
 
+import django
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import DatabaseError, connection, transaction
+from django.db import DatabaseError, connection, models, transaction
 from django.db.models import F, Sum
 from django.test.utils import CaptureQueriesContext
 from hypothesis import given
@@ -219,3 +220,23 @@ def test_each_method_has_an_async_twin():
 
     assert async_to_sync(main)().price == 3
     assert (item.stock, a.balance, b.balance) == (6, 6, 2)
+
+
+def test_a_count_is_known_however_it_reached_the_instance():
+    inserted, computed = Item(pk=1), Item.objects.create(pk=2)
+    inserted.stock, computed.stock = 5, F("stock") + 5
+    Item.objects.bulk_create([inserted])
+    computed.save(update_fields=["stock"])
+    if django.VERSION < (6, 0):
+        computed.refresh_from_db()
+    rows = [inserted, computed]
+    if django.VERSION >= (6, 1):
+        Item.objects.bulk_create([Item(pk=3, stock=5), Item(pk=4, stock=5)])
+        rows += (
+            Item.objects.filter(pk__gt=2).fetch_mode(models.FETCH_PEERS).only("name")
+        )
+    for row in rows:
+        assert row.stock == 5
+        Item.objects.get(pk=row.pk).take_stock()
+        row.save()
+        assert stock(row) == 4

@@ -1,6 +1,9 @@
 """Forms, the admin and REST framework compare with what the editor saw."""
 
+from unittest import mock
+
 import pytest
+from django import forms
 from django.db.models.signals import pre_save
 from django.forms import modelform_factory
 from django.test import RequestFactory
@@ -13,6 +16,7 @@ from django_distlock.contrib.rest_framework import (
     exception_handler,
 )
 from django_distlock.middleware import ConflictMiddleware
+from tests.app.admin import ItemAdmin
 from tests.app.models import Account, Item, Shelf
 from tests.support.pages import inputs
 
@@ -70,6 +74,40 @@ def test_a_typed_count_is_stored_only_if_the_editor_knew_the_old_one():
     assert "has become 4.00" in form.errors["balance"][0]
     form_class(inputs(form), instance=Account.objects.get()).save()
     assert Account.objects.get().balance == 9
+
+
+def test_a_customised_count_field_does_not_put_an_old_count_back(item):
+    class Declared(ItemForm):
+        stock = forms.IntegerField()
+
+    chosen = modelform_factory(
+        Item, ItemForm, field_classes={"stock": forms.IntegerField}
+    )
+    pages = [inputs(form(instance=item)) for form in (Declared, chosen)]
+    item.take_stock()
+    assert "CountFieldMixin" in str(
+        Declared(pages[0], instance=Item.objects.get()).errors
+    )
+    assert chosen(pages[1], instance=Item.objects.get()).save().stock == 4
+
+
+def test_a_row_from_before_the_version_field_can_be_edited_after_a_refusal(item):
+    Item.objects.update(version=0)
+    submit(submit(ItemForm(instance=item), version="")).save()
+
+
+def test_an_admin_action_that_conflicts_is_undone_whole(admin_client, item):
+    stale = Item.objects.create(name="Stale")
+    Item.objects.filter(pk=stale.pk).update(price=1)
+    selected = {"action": "delete_selected", "post": "yes", "_selected_action": item.pk}
+
+    def action(*args):
+        item.delete()
+        stale.save()
+
+    with mock.patch.object(ItemAdmin, "delete_queryset", action):
+        assert admin_client.post("/admin/app/item/", selected).status_code == 302
+    assert Item.objects.count() == 2
 
 
 PAGES = {

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import pickle
+from contextlib import nullcontext
 from decimal import Decimal
 
 import pytest
@@ -14,7 +15,9 @@ from hypothesis import strategies as st
 from django_distlock import VersionConflict, retry_on_conflict
 from django_distlock.models import VersionField
 from tests.app.models import Bargain, Book, Item, Legacy, Tally
-from tests.support.locks import together
+from tests.support.locks import in_thread, together
+from tests.support.servers import eventually
+from tests.support.stores.databases import sql
 
 pytestmark = pytest.mark.usefixtures("database")
 each_model = pytest.mark.parametrize("model", [Item, Book, Bargain])
@@ -245,3 +248,47 @@ def test_a_field_of_any_name_works_without_the_mixin():
     with pytest.raises(VersionConflict) as caught:
         row.save()
     assert caught.value.field == "revision"
+
+
+@pytest.mark.parametrize("change", ["save", "bulk_update"])
+@pytest.mark.parametrize("outer", [nullcontext, transaction.atomic])
+def test_a_rollback_puts_the_instances_version_back(change, outer):
+    mine, theirs = two_copies()
+    with outer():
+        with pytest.raises(KeyError), transaction.atomic():
+            CHANGES[change](mine)
+            raise KeyError
+        theirs.save()
+    with pytest.raises(VersionConflict):
+        mine.save()
+
+
+@pytest.mark.stores("postgresql")
+def test_a_conditional_update_of_a_child_table_has_one_winner():
+    Book.objects.create()
+    unclaimed = Book.objects.filter(author="")
+    with transaction.atomic():
+        assert unclaimed.update(author="mine") == 1
+        rival = in_thread(lambda: unclaimed.update(author="theirs"))
+        eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+    assert rival.result(20) == 0
+
+
+def test_a_conflict_in_a_commit_callback_does_not_repeat_the_work():
+    _, stale = two_copies()
+
+    def change(row):
+        row.price += 1
+        transaction.on_commit(stale.save)
+
+    with pytest.raises(VersionConflict):
+        Item.objects.modify(change, pk=stale.pk)
+    assert Item.objects.get().price == 1
+
+
+def test_a_version_that_was_fetched_late_is_not_trusted():
+    two_copies()
+    row = models.QuerySet(Item).only("name").get()
+    assert row.version == 1
+    with pytest.raises(ValueError, match="defer"):
+        row.save()

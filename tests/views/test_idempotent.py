@@ -1,9 +1,12 @@
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from io import BytesIO
 
 import pytest
+from asgiref.sync import async_to_sync
+from django.contrib.auth.models import AnonymousUser
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.template import engines
 from django.template.response import TemplateResponse
@@ -11,6 +14,8 @@ from django.test import Client, RequestFactory
 from django.test.client import encode_multipart
 from hypothesis import given
 from hypothesis import strategies as st
+from rest_framework.decorators import api_view
+from rest_framework.exceptions import ValidationError
 
 from django_distlock import held_locks, testing
 from django_distlock.decorators import idempotent
@@ -280,4 +285,49 @@ def test_a_killed_worker_leaves_neither_the_order_nor_a_stuck_key(
         post(port, url, Idempotency_Key="k", X_Die="now")
     assert not Tally.objects.exists()
     eventually(lambda: post(port, url, Idempotency_Key="k")[0] == 201)
+    assert Tally.objects.count() == 1
+
+
+@in_memory
+def test_an_async_view_is_seen_through_when_its_client_hangs_up():
+    async def main():
+        written, go_on = asyncio.Event(), asyncio.Event()
+
+        @idempotent(scope="test")
+        async def view(request):
+            await Tally.objects.acreate()
+            written.set()
+            await go_on.wait()
+            return HttpResponse()
+
+        first = asyncio.create_task(view(request()))
+        await written.wait()
+        first.cancel()
+        await asyncio.sleep(0)
+        go_on.set()
+        await asyncio.wait([first])
+        return await view(request())
+
+    assert async_to_sync(main)().has_header("Idempotent-Replayed")
+    assert Tally.objects.count() == 1
+
+
+@in_memory
+def test_an_api_exception_is_undone_even_with_the_decorator_outside():
+    @idempotent(scope="test")
+    @api_view(["POST"])
+    def view(request):
+        Tally.objects.create()
+        raise ValidationError
+
+    assert view(request()).status_code == 400
+    assert not Tally.objects.exists()
+    assert not StoredResponse.objects.exists()
+
+
+@in_memory
+def test_an_anonymous_scope_is_none_and_nested_decorators_are_one():
+    assert counted(scope=lambda request: AnonymousUser())(request()).status_code == 400
+    nested = idempotent(scope="test")(counted())
+    assert [nested(request()).status_code for _ in "12"] == [200, 200]
     assert Tally.objects.count() == 1

@@ -1,4 +1,5 @@
 import pytest
+from django.core.exceptions import BadRequest
 from django.db import transaction
 from django.http import HttpResponse
 from django.test import RequestFactory
@@ -46,3 +47,11 @@ def test_a_timeout_of_the_views_own_lock_is_not_swallowed():
     view = lock_view("a")(lambda request: lock("b").acquire())
     with testing.busy("b"), pytest.raises(LockTimeout):
         view(RequestFactory().get("/"))
+
+
+@pytest.mark.parametrize("name", ["{pk}", "{request.GET[code]}"])
+def test_a_request_that_makes_no_name_is_a_bad_request(name):
+    with pytest.raises(BadRequest):
+        lock_view(name)(lambda request, pk: 1 / 0)(
+            RequestFactory().get("/"), pk="x" * 1001
+        )

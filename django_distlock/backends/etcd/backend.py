@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from time import time_ns
 from typing import Any
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.etcd.api import DELETE, RANGE, TXN
 from django_distlock.backends.etcd.channels import read_settings
 from django_distlock.backends.etcd.client import Client, LeaseGone
+from django_distlock.backends.etcd.epoch import epoch
 from django_distlock.backends.etcd.leases import Lease
 from django_distlock.backends.etcd.operations import (
     deletion,
@@ -155,9 +155,7 @@ class EtcdBackend(OrderedBackend):
         stream.deleted(self.absent(keys, attempt))
 
     def notes(self, folder: str | None, attempt: Attempt) -> list[dict[str, bytes]]:
-        # Folders are named in hexadecimal, which leaves out the base of the tokens.
-        everything = within(self.root) | {"range_end": f"{self.root}/g".encode()}
-        request = RANGE.request(**everything if folder is None else within(folder))
+        request = RANGE.request(**within(folder or self.root))
         queues: dict[str, dict[str, bytes]] = defaultdict(dict)
         for pair in oldest_first(self.client.call(RANGE, request, attempt).kvs):
             key = key_of(pair)
@@ -168,20 +166,9 @@ class EtcdBackend(OrderedBackend):
         return self.ask(self._token, claim.state.key)
 
     def _token(self, key: str, attempt: Attempt) -> int | None:
-        # The base carries tokens over a loss of all data, when revisions restart.
-        base = f"{self.root}/token-base".encode()
-        reads = [{"request_range": {"key": base}}, lookup(key)]
-        results = self._transact(reads, attempt)
-        if not results[0].response_range.kvs:
-            put = {"key": base, "value": b"%d" % (time_ns() // 1000)}
-            request = TXN.request(
-                compare=[{"key": base, "target": "VERSION", "version": 0}],
-                success=[{"request_put": put}, *reads],
-                failure=reads,
-            )
-            results = self.client.call(TXN, request, attempt).responses[-2:]
-        start = int(results[0].response_range.kvs[0].value)
-        return start + number_of(key) if key in keys_in(results[1]) else None
+        start = epoch(self.client, attempt)
+        (found,) = self._transact([lookup(key)], attempt)
+        return start + number_of(key) if key in keys_in(found) else None
 
     def rest(self) -> None:
         self.client.rest()

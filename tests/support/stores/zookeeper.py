@@ -117,9 +117,14 @@ class OneZooKeeper(Store, name="zookeeper"):
         return {"LOCATION": ",".join(f"{HOST}:{port}" for port in ports)}
 
     def forget_locks(self):
+        from kazoo.exceptions import NotEmptyError
+
         with self.servers[0].client() as client:
             client.sync("/")
-            client.delete(f"/distlock:{self.prefix}", recursive=True)
+            for _ in range(100):  # Live workers may add nodes as fast as they go.
+                with suppress(NotEmptyError):
+                    return client.delete(f"/distlock:{self.prefix}", recursive=True)
+        raise AssertionError("the nodes could not be deleted")
 
     def size(self):
         return self.servers[0].metric("znode_count")
