@@ -16,6 +16,8 @@ class _Identity:
         self.serials = itertools.count(1)
         self.host = socket.gethostname()
         self.pid = os.getpid()
+        #: Both, as every claim's note has them.
+        self.address = f"{self.pid}\0{self.host}"
 
 
 this_process = _Identity()

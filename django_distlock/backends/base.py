@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from time import monotonic
 
 from django.core.checks import CheckMessage
 
@@ -120,7 +121,7 @@ class BaseBackend(ABC):
 
     def patience_for(self, claim: Claim) -> float:
         """Return how long to wait for one answer while acquiring."""
-        remaining = claim.remaining()
+        remaining = claim.deadline - monotonic()
         if remaining > self.patience:
             return self.patience
         return max(MIN_PATIENCE, remaining)

@@ -51,7 +51,7 @@ class Claim:
         site: str = "",
         owner: object = None,
     ) -> None:
-        self.id = f"{this_process.token}-{next(this_process.serials):x}"
+        self.id = f"{this_process.token}-{next(this_process.serials)}"
         self.name = name
         self.shared = shared
         self.limit = limit
@@ -112,8 +112,7 @@ class Claim:
         """Describe the claim for listings. ``read_note()`` is the inverse."""
         return to_bytes(
             f"{self.id}\0{0 if self.shared else self.limit}\0{self.since}"
-            f"\0{this_process.pid}\0{this_process.host}"
-            f"\0{self.asker}\0{self.site}"
+            f"\0{this_process.address}\0{self.asker}\0{self.site}"
             f"\0{len(self.label)}\0{self.label}{self.name}"
         )
 

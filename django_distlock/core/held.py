@@ -26,6 +26,8 @@ unguarded: ContextVar[tuple[Held, ...]] = ContextVar("distlock_unguarded", defau
 class Held:
     """What ``with lock(...)`` and ``acquire()`` give."""
 
+    #: An item for each thing that keeps the lock: the block, and transactions.
+    _pins: list[bool] = []
     _transaction: Transaction | None = None
     loop: object = None
 
@@ -44,8 +46,6 @@ class Held:
         self.timeout = store.backend.config.timeout if timeout is None else timeout
         #: Has an item from acquisition until the block is left or ``release()``.
         self.active: list[bool] = []
-        #: An item for each thing that keeps the lock: the block, and transactions.
-        self._pins: list[bool] = []
         self.site = options.site or calling_site(3)
         self.asked = monotonic()
         self.deadline = self.asked + self.timeout
@@ -136,7 +136,7 @@ class Held:
         return f"<Held {', '.join(map(repr, self.names))}: {state}>"
 
     def __del__(self) -> None:
-        if getattr(self, "_pins", None) and self.claims and not self.lost:
+        if self._pins and self.claims and not self.lost:
             warn_unreleased(next(iter(self.claims.values())))
 
     # What the rest of the core calls
@@ -171,7 +171,7 @@ class Held:
 
     def _begin(self) -> list[Tenure] | None:
         """Take what is free. Return the new claims, if any of them has to wait."""
-        self._pins.append(True)
+        self._pins = [True]
         self.active.append(True)
         options, owned, new = self.options, self.store.owned, []
         for name in options.names:

@@ -37,6 +37,10 @@ _Block = TypeVar("_Block", bound="Block")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _innermost(blocks: list[Held], owner: object) -> Held:
+    return next((held for held in blocks if held.owner is owner), blocks[0])
+
+
 class Block(Options):
     """What ``lock`` and ``atomic_lock`` have in common."""
 
@@ -67,9 +71,10 @@ class Block(Options):
 
     def _close(self) -> Held:
         """Return the caller's innermost block, having taken it off the books."""
-        held, *others = self._entered[::-1]
-        if others and held.owner is not (owner := current_owner()):
-            held = next((other for other in others if other.owner is owner), held)
+        entered = self._entered[::-1]
+        held = entered[0]
+        if len(entered) > 1:
+            held = _innermost(entered, current_owner())
         self._entered.remove(held)
         guard.leave(held)
         return held

@@ -10,6 +10,7 @@ import random
 import sys
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 from django.db import Error, connection
 
@@ -32,12 +33,16 @@ def write(pk, value):
 
 def skew_clock(seconds):
     """Put this process's wall clock off, wherever it has been imported."""
-    real, real_ns = time.time, time.time_ns
+    with suppress(LockError):
+        get_backend().ping()  # So that all of its client has been imported.
+    real, real_ns, true = time.time, time.time_ns, SimpleNamespace(**vars(time))
     skewed = {
         id(real): lambda: real() + seconds,
         id(real_ns): lambda: real_ns() + seconds * 10**9,
     }
-    for module in list(sys.modules.values()):
+    for path, module in list(sys.modules.items()):
+        if path.startswith("grpc") and getattr(module, "time", None) is time:
+            module.time = true  # Its deadlines go to C code, whose clock is not off.
         for name in "time", "time_ns":
             if fake := skewed.get(id(getattr(module, "__dict__", {}).get(name))):
                 setattr(module, name, fake)

@@ -97,6 +97,8 @@ class Wire:
     def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
         try:
             self.send(commands, patience)
+            if len(commands) == 1:
+                return [self.read()]
             return [self.read() for _ in commands]
         except (Refusal, TimeoutError):
             raise
