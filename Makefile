@@ -15,10 +15,10 @@ test: .venv-tox/ready
 	$(TOX)
 
 faults: .venv-tox/ready
-	$(TOX) -e all -- tests/faults/test_faults.py --full -n 2 -rP --show-capture=stdout $(ARGS)
+	$(TOX) -e all -- tests/faults/test_faults.py --full -n 4 --dist worksteal -rP --show-capture=stdout $(ARGS)
 
 soak: .venv-tox/ready
-	$(TOX) -e all -- tests/faults/test_endurance.py --full -n 2 -rP --show-capture=stdout $(ARGS)
+	$(TOX) -e all -- tests/faults/test_endurance.py --full -n 4 --dist worksteal -rP --show-capture=stdout $(ARGS)
 
 bench: .venv-tox/ready
 	$(TOX) -e bench -- $(ARGS)

@@ -39,7 +39,7 @@ def check_backends(**kwargs: Any) -> list[CheckMessage]:
             messages.append(Warning(str(error), id="distlock.W001"))
         except ImproperlyConfigured as error:
             messages.append(Error(str(error), id="distlock.E001"))
-    return messages + (list(_unfit_for_production()) if _in_production() else [])
+    return [*messages, *_pitfalls(deploying=False)]
 
 
 @register(TAG)
@@ -55,7 +55,8 @@ def check_strategies(**kwargs: Any) -> list[CheckMessage]:
 
 @register(TAG, deploy=True)
 def check_deployment(**kwargs: Any) -> list[CheckMessage]:
-    return [] if _in_production() else list(_unfit_for_production())
+    known = list(_pitfalls(deploying=False))
+    return [message for message in _pitfalls(deploying=True) if message not in known]
 
 
 @register(Tags.database, deploy=True)
@@ -72,11 +73,6 @@ def check_stores(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
     return messages
 
 
-def _in_production() -> bool:
-    # The test runner turns DEBUG off, and gives the mail module an outbox.
-    return not settings.DEBUG and not hasattr(mail, "outbox")
-
-
 def _backends() -> Iterator[BaseBackend]:
     """Yield the backends that ``check_backends()`` found no fault with."""
     with suppress(ImproperlyConfigured):
@@ -85,8 +81,10 @@ def _backends() -> Iterator[BaseBackend]:
                 yield get_backend(alias)
 
 
-def _unfit_for_production() -> Iterator[CheckMessage]:
-    for backend in _backends():
+def _pitfalls(*, deploying: bool) -> Iterator[CheckMessage]:
+    # The test runner turns DEBUG off, and gives the mail module an outbox.
+    in_production = deploying or not (settings.DEBUG or hasattr(mail, "outbox"))
+    for backend in _backends() if in_production else ():
         if isinstance(backend, LocMemBackend) and backend.database is None:
             yield Warning(
                 f"DISTLOCK[{backend.alias!r}] does not exclude other processes.",
@@ -94,6 +92,8 @@ def _unfit_for_production() -> Iterator[CheckMessage]:
                 id="distlock.W002",
             )
     for connection in connections.all():
+        if not (deploying or connection.settings_dict["ATOMIC_REQUESTS"]):
+            continue
         mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
         if (
             connection.vendor == "sqlite"

@@ -5,7 +5,7 @@ import pytest
 from tests.example.conftest import manage
 from tests.support.stores.databases import sql
 
-SMALL = "--buyers", 3, "--stock", 12
+SMALL = "--buyers", 3, "--stock", 30
 
 
 def oversold(table):
@@ -43,7 +43,7 @@ def test_the_race_fails_if_a_locked_run_oversells(shop):
     script = (
         "from django.core.management import call_command; from shop import ways;"
         "ways.safe_ways = lambda backend: {'broken': ways.with_no_lock};"
-        "call_command('race', buyers=3, stock=12)"
+        "call_command('race', buyers=3, stock=30)"
     )
     assert oversold(manage(shop, "shell", "-c", script, code=1))["broken"] > 0
 

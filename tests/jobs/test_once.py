@@ -93,7 +93,7 @@ def test_an_outage_is_not_a_skip():
 
 @pytest.mark.stores("postgresql")
 def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spawn):
-    period = 2
+    period = 3
     # The ticks straddle a round multiple of the period.
     start = (time.time() // period + 2) * period - period / 40
 

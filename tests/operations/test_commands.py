@@ -212,6 +212,9 @@ def test_local_memory_is_flagged_for_production_only(settings, monkeypatch):
 @pytest.mark.stores("sqlite")
 def test_sqlites_transaction_mode_is_checked(store):
     assert check_ids(include_deployment_checks=True) == ["distlock.W005"]
+    assert check_ids() == []
+    store.configure({"ATOMIC_REQUESTS": True})
+    assert check_ids() == check_ids(include_deployment_checks=True) == ["distlock.W005"]
     store.configure({"OPTIONS": {"transaction_mode": "immediate"}})
     assert check_ids(include_deployment_checks=True) == []
 

@@ -16,9 +16,11 @@ from shop.ways import Way, safe_ways, with_no_lock
 ROW = "{:<30}{:>6}{:>10}{:>9}{:>11}"
 
 
-def buy(way: Way, pk: int, start: float, attempts: int) -> tuple[list[float], float]:
-    """Buy until it is sold out. Return how long each try took, and when it ended."""
-    time.sleep(max(0, start - time.time()))
+def buy(way: Way, pk: int, gun: Any, attempts: int) -> tuple[list[float], float]:
+    """Buy until it is sold out. Return how long each try took, and the whole."""
+    Product.objects.get(pk=pk)  # Connect before the race.
+    gun.wait()
+    start = time.monotonic()
     waits = []
     for _ in range(attempts):
         asked = time.monotonic()
@@ -26,7 +28,7 @@ def buy(way: Way, pk: int, start: float, attempts: int) -> tuple[list[float], fl
         waits.append(time.monotonic() - asked)
         if not sold:
             break
-    return waits, time.time()
+    return waits, time.monotonic() - start
 
 
 class Command(BaseCommand):
@@ -49,8 +51,11 @@ class Command(BaseCommand):
         self.stdout.write(f"{buyers} processes race for the last {stock} items.\n\n")
         self.stdout.write(ROW.format("", "sold", "oversold", "sales/s", "p99 wait"))
         context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(buyers, context, django.setup) as pool:
-            list(pool.map(time.sleep, [0.5] * buyers))  # Start them before any clock.
+        with (
+            ProcessPoolExecutor(buyers, context, django.setup) as pool,
+            context.Manager() as manager,
+        ):
+            self.gun = manager.Barrier(buyers, timeout=120)
             self.race(pool, "no lock", with_no_lock, buyers, stock)
             failed = [
                 title
@@ -67,9 +72,8 @@ class Command(BaseCommand):
         product = Product.objects.create(name=f"Race: {title}", stock=stock)
         orders = Order.objects.filter(product=product)
         try:
-            start = time.time() + 0.1
             runs = [
-                pool.submit(buy, way, product.pk, start, stock + 1)
+                pool.submit(buy, way, product.pk, self.gun, stock + 1)
                 for _ in range(buyers)
             ]
             while wait(runs, timeout=0.1).not_done:
@@ -79,7 +83,7 @@ class Command(BaseCommand):
         finally:
             Product.objects.filter(pk=product.pk).delete()
         waits = sorted(seconds for tries, _ in results for seconds in tries)
-        rate = sold / (max(ended for _, ended in results) - start)
+        rate = sold / max(seconds for _, seconds in results)
         oversold, p99 = max(0, sold - stock), waits[len(waits) * 99 // 100] * 1000
         colour = self.style.ERROR if oversold else self.style.SUCCESS
         self.stdout.write(

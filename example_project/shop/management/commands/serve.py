@@ -15,20 +15,18 @@ from django_distlock import InsufficientFunds, InsufficientStock, LockTimeout, l
 from shop.models import Product, Voucher, Wallet, checkout
 
 PRODUCTS = {"Concert ticket": 45, "Teapot": 24, "Green tea": 6, "Notebook": 4}
-BUYERS = 9
+#: What each buyer keeps buying.
+BUYERS = ["Concert ticket"] * 5 + ["Teapot"] * 2 + ["Green tea"]
 #: The buyers stop after this many seconds, if the server has not by then.
 SHIFT = 3600
 
 
-def keep_buying(number: int, server: int) -> None:
+def keep_buying(number: int, wanted: str, server: int) -> None:
     user, _ = User.objects.get_or_create(username=f"buyer-{number}")
     wallet, _ = Wallet.objects.get_or_create(owner=user)
-    products, until = (
-        list(Product.objects.filter(name__in=PRODUCTS)),
-        time.time() + SHIFT,
-    )
+    product = Product.objects.filter(name=wanted).earliest("pk")
+    until = time.time() + SHIFT
     while time.time() < until and os.getppid() == server:
-        (product,) = random.choices(products, [float(p.price) for p in products])
         label = f"checkout by {user}"
         with suppress(LockTimeout), lock(f"product:{product.pk}", label=label):
             with lock("payment-provider", limit=3, label=label):
@@ -57,9 +55,9 @@ class Command(BaseCommand):
         call_command("nightly", stdout=self.stdout)
         connections.close_all()
         fork = multiprocessing.get_context("fork")
-        for number in range(1, BUYERS + 1):
+        for number, wanted in enumerate(BUYERS, 1):
             fork.Process(
-                target=keep_buying, args=(number, os.getpid()), daemon=True
+                target=keep_buying, args=(number, wanted, os.getpid()), daemon=True
             ).start()
         self.stdout.write(
             f"Open http://127.0.0.1:{port}/admin/django_distlock/lock/"
