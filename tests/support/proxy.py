@@ -62,12 +62,14 @@ class Proxy:
                     client.close()
                     continue
                 doomed = threading.Event()
+                # Before any pump runs, as one that ends at once closes both.
+                for end in client, server:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets |= {client, server}
                 for ends in (client, server, True), (server, client, False):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._sockets.add(ends[0])
-                    pump = threading.Thread(target=self._pump, args=(*ends, doomed))
-                    pump.daemon = True
-                    pump.start()
+                    threading.Thread(
+                        target=self._pump, args=(*ends, doomed), daemon=True
+                    ).start()
 
     def _pump(self, source, sink, is_request, doomed):
         with suppress(OSError):
