@@ -16,6 +16,7 @@ from typing import NamedTuple
 from django_distlock.backends.claims import Claim, count_granted, read_note
 from django_distlock.backends.lines import Lines
 from django_distlock.backends.sql import COUNTERS, SQLBackend, in_memory, quoted
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 from django_distlock.db.links.sqlite import lock_file
 from django_distlock.keys import digest
@@ -166,6 +167,10 @@ class TableBackend(SQLBackend):
         return f"DELETE FROM {LEASES} WHERE expires < {self.dialect.NOW}"
 
     def renew(self, claims: Sequence[Claim]) -> None:
+        for batch in batches(claims, 500):  # Each is quick, and counts by itself.
+            self._renew(batch)
+
+    def _renew(self, claims: Sequence[Claim]) -> None:
         sent, mine = monotonic(), f"id IN ({quoted(claim.id for claim in claims)})"
         rows = self.transact(
             f"UPDATE {LEASES} SET expires = {self.expiry} WHERE {mine}",

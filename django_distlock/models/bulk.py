@@ -8,8 +8,8 @@ from typing import Any
 
 from django.db.models import Field, Model, QuerySet
 
+from django_distlock.batches import batches
 from django_distlock.db.waits import writing
-from django_distlock.models.counters import BATCH
 from django_distlock.models.fields import counter_fields, version_field
 from django_distlock.models.memory import (
     Checkpoint,
@@ -78,6 +78,6 @@ def _lock(
     )
     return {
         row["pk"]: row
-        for start in range(0, len(keys), BATCH)
-        for row in locking.filter(pk__in=keys[start : start + BATCH])
+        for batch in batches(keys)
+        for row in locking.filter(pk__in=batch)
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Context, Decimal, InvalidOperation
 from typing import Any
 
@@ -11,6 +11,7 @@ from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import DecimalField, Model, QuerySet
 
+from django_distlock.batches import batches
 from django_distlock.db.raw import run_raw
 from django_distlock.db.waits import writing
 from django_distlock.exceptions import Insufficient, Shortage
@@ -18,8 +19,6 @@ from django_distlock.models.memory import remember_counts
 
 #: SQLite keeps decimals as floats, which are exact to this many digits.
 SQLITE_DIGITS = 15
-#: Rows in one statement.
-BATCH = 1000
 MAX_NAMED = 5
 
 Amount = int | Decimal
@@ -93,13 +92,12 @@ class Column:
     ) -> dict[Any, Amount]:
         """Add to several rows, all or none, and return their new values."""
         connection, keys = connections[using], sorted(deltas)
-        batches = [keys[n : n + BATCH] for n in range(0, len(keys), BATCH)]
         with writing(using, self.table.label):
             found: dict[Any, Amount] = {}
-            for batch in batches:
+            for batch in batches(keys):
                 found |= self._read(using, batch, lock=True)
             values = self._verify(connection, deltas, found)
-            for batch in batches:
+            for batch in batches(keys):
                 self._store(connection, {pk: values[pk] for pk in batch})
         return values
 
@@ -151,7 +149,9 @@ class Column:
             else int(row[0])
         )
 
-    def _read(self, using: str, keys: list[Any], *, lock: bool) -> dict[Any, Amount]:
+    def _read(
+        self, using: str, keys: Sequence[Any], *, lock: bool
+    ) -> dict[Any, Amount]:
         rows: QuerySet[Any] = QuerySet(self.field.model, using=using).filter(
             pk__in=keys
         )

@@ -24,8 +24,9 @@ from django_distlock.backends.etcd.operations import (
     within,
 )
 from django_distlock.backends.ordered.attempts import Attempt
-from django_distlock.backends.ordered.backend import OrderedBackend, Place, batches
+from django_distlock.backends.ordered.backend import BATCH, OrderedBackend, Place
 from django_distlock.backends.ordered.keys import number_of
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 
 
@@ -60,7 +61,7 @@ class EtcdBackend(OrderedBackend):
     def _renew(self, lease: Lease, attempt: Attempt) -> set[str]:
         stems = lease.renew(attempt)
         # A put that was given up on can still land, after the delete that undid it.
-        for strays in batches(lease.strays(stems)):
+        for strays in batches(lease.strays(stems), BATCH):
             self._delete(strays, attempt)
         return stems
 
@@ -145,7 +146,7 @@ class EtcdBackend(OrderedBackend):
 
     def absent(self, keys: Sequence[str], attempt: Attempt) -> set[str]:
         gone: set[str] = set()
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             results = self._transact([lookup(key) for key in batch], attempt)
             gone |= set(batch).difference(*map(keys_in, results))
         return gone

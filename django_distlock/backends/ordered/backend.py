@@ -22,6 +22,7 @@ from django_distlock.backends.ordered.keys import (
     stem_of,
 )
 from django_distlock.backends.ordered.watches import Lookout, Watches
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 from django_distlock.keys import digest
 from django_distlock.records import LockRecord
@@ -33,10 +34,6 @@ BATCH = 64
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def batches(items: Sequence[T]) -> list[Sequence[T]]:
-    return [items[start : start + BATCH] for start in range(0, len(items), BATCH)]
 
 
 class Place:
@@ -122,7 +119,7 @@ class OrderedBackend(BaseBackend):
         return Place(folder, stem_of(folder, claim.id, claim.shared, claim.limit))
 
     def take(self, claims: Sequence[Claim]) -> None:
-        for batch in batches(claims):
+        for batch in batches(claims, BATCH):
             offer = self._up_to_first_busy(batch) if len(batch) > 1 else batch
             while batch:
                 if not self._take(offer):
@@ -197,7 +194,7 @@ class OrderedBackend(BaseBackend):
 
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
         gone: set[Place] = set()
-        for batch in batches([claim.state for claim in claims if claim.state]):
+        for batch in batches([claim.state for claim in claims if claim.state], BATCH):
             gone.update(self.ask(self._release, batch))
         return [claim for claim in claims if claim.state in gone]
 

@@ -8,11 +8,12 @@ from time import monotonic
 from typing import Any
 
 from django_distlock.backends.claims import Claim, read_note
-from django_distlock.backends.redis.base import ScriptBackend, batches
+from django_distlock.backends.redis.base import ScriptBackend
 from django_distlock.backends.redis.cluster import Cluster
 from django_distlock.backends.redis.locations import servers_for
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.script import COUNTED, GONE, HELD, Command, script
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.records import LockRecord

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 from django.core.checks import CheckMessage
 
@@ -16,16 +15,11 @@ from django_distlock.backends.redis.checks import check_caches, check_eviction
 from django_distlock.backends.redis.endpoints import Endpoint
 from django_distlock.backends.redis.inbox import Inboxes
 from django_distlock.backends.redis.node import Node
-from django_distlock.backends.redis.script import BATCH, Command, Keys, script
+from django_distlock.backends.redis.script import Command, Keys, script
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 from django_distlock.process import this_process
 from django_distlock.records import LockRecord
-
-T = TypeVar("T")
-
-
-def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
 
 
 class ScriptBackend(BaseBackend):

@@ -14,12 +14,13 @@ from time import monotonic
 from typing import Any
 
 from django_distlock.backends.claims import Claim, read_note
-from django_distlock.backends.redis.base import ScriptBackend, batches
+from django_distlock.backends.redis.base import ScriptBackend
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.script import GONE, HELD, Command, script
 from django_distlock.backends.redlock.attempts import Attempt
 from django_distlock.backends.redlock.convoy import Batches, Replies
 from django_distlock.backends.redlock.quorum import Quorum, claim_id
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 from django_distlock.records import LockRecord
 from django_distlock.waiting import Pause, backoff

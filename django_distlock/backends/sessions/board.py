@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 NOTICES = "django_distlock_notice"
 #: The keeper must soon be free to renew, even if a pooler has no connection left.
-PATIENCE = 0.5
+PATIENCE, AT_ONCE = 0.5, 1000
 
 
 class Notice(NamedTuple):
@@ -46,6 +46,9 @@ class Board:
         notices = {claim.id: self._notice(claim) for claim in claims}
         gone = [key for key, old in self._posted.items() if notices.get(key) != old]
         new = [c for c in claims if self._posted.get(c.id) != notices[c.id]]
+        for claim in new[AT_ONCE:]:
+            del notices[claim.id]
+        del new[AT_ONCE:]
         stale = now - self._refreshed > backend.lease / 3
         expiry = f"{backend.dialect.NOW} + {round(backend.lease * 1e6)}"
         statements = []
@@ -70,7 +73,7 @@ class Board:
         if statements:
             self._next_try = now + 4 * PATIENCE
             self._posted |= {claim.id: Notice(0, 0, 0, False) for claim in new}
-            backend.transact(*statements, patience=PATIENCE + len(new) / 1000)
+            backend.transact(*statements, patience=PATIENCE)
             self._posted, self._next_try = notices, 0.0
         if stale:
             self._refreshed = now

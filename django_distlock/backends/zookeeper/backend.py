@@ -15,7 +15,7 @@ from kazoo.protocol.states import EventType
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.ordered.attempts import Attempt
-from django_distlock.backends.ordered.backend import OrderedBackend, Place, batches
+from django_distlock.backends.ordered.backend import BATCH, OrderedBackend, Place
 from django_distlock.backends.ordered.keys import number_of
 from django_distlock.backends.zookeeper.options import read_settings
 from django_distlock.backends.zookeeper.requests import (
@@ -27,6 +27,7 @@ from django_distlock.backends.zookeeper.requests import (
     Writes,
 )
 from django_distlock.backends.zookeeper.session import Session
+from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 
 #: A folder's counter has 32 bits. From here on it repeats itself, or goes negative.
@@ -175,7 +176,9 @@ class ZooKeeperBackend(OrderedBackend):
                     self._confirm(claim, sent, session)
 
     def _each(self, kind: Any, paths: Sequence[str], attempt: Attempt) -> list[Any]:
-        requests = [Reads([kind(p, None) for p in batch]) for batch in batches(paths)]
+        requests = [
+            Reads([kind(p, None) for p in batch]) for batch in batches(paths, BATCH)
+        ]
         answers = self.session().ask(requests, attempt)
         return [result for answer in answers for result in answer]
 
