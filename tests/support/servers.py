@@ -73,10 +73,12 @@ class Server:
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="distlock-"))
         self.process = None
-        self.user = {}
+        self.as_user = []
         if os.geteuid() == 0:  # Several servers refuse to run as root.
             nobody = pwd.getpwnam("nobody")
-            self.user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
+            # Popen(user=...) would fork, and gRPC's fork handlers can abort the child.
+            ids = f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"
+            self.as_user = [program("setpriv"), *ids, "--keep-groups"]
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
         self._creator = os.getpid()
         atexit.register(self.remove)
@@ -96,24 +98,22 @@ class Server:
 
     def run(self, *command):
         result = subprocess.run(
-            [str(part) for part in command],
+            [*self.as_user, *map(str, command)],
             capture_output=True,
             cwd=self.folder,
             text=True,
-            **self.user,
         )
         return result.returncode == 0
 
     def launch(self):
         with open(self.folder / "log", "ab") as log:
             self.process = subprocess.Popen(
-                [str(part) for part in self.command()],
+                [*self.as_user, *map(str, self.command())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 cwd=self.folder,
                 env=os.environ | self.env,
-                **self.user,
             )
 
     def start(self):
