@@ -1,7 +1,8 @@
 """Locks across processes and hosts for Django, safe by default."""
 
+from django_distlock.core.atomic import atomic_lock
 from django_distlock.core.held import Held
-from django_distlock.core.locks import atomic_lock, lock
+from django_distlock.core.locks import lock
 from django_distlock.exceptions import (
     BackendUnavailable,
     Deadlock,

@@ -15,6 +15,4 @@ class DistlockConfig(AppConfig):
 
     def ready(self) -> None:
         hooks.install()
-        import_module(
-            "django_distlock.checks"
-        )  # It needs the models, and registers itself.
+        import_module("django_distlock.checks")  # It needs the models loaded.

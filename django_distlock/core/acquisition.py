@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
+from asyncio import get_running_loop
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import closing
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from django.core.exceptions import ImproperlyConfigured
-
-from django_distlock.backends.claims import read_note
-from django_distlock.core.tenure import Tenure, logger
+from django_distlock.core.holding import Holding
+from django_distlock.core.tenure import Tenure
+from django_distlock.core.timeouts import timed_out
 from django_distlock.core.workers import Steps
-from django_distlock.exceptions import BackendUnavailable, LockTimeout
-from django_distlock.process import this_process
-from django_distlock.signals import lock_acquired, lock_timed_out
+from django_distlock.exceptions import BackendUnavailable, LockError, LockTimeout
+from django_distlock.signals import lock_acquired
 from django_distlock.waiting import Bell, Pause, backoff
-
-if TYPE_CHECKING:
-    from django_distlock.core.held import Held
-
-MAX_HOLDERS_NAMED = 3
 
 
 class Busy(LockTimeout):
     """The bare refusal of ``try_acquire()``, which looks nobody up."""
 
 
-def take_if_free(held: Held, claims: list[Tenure]) -> bool:
+def take(held: Holding, *, quietly: bool = False) -> None:
+    """Acquire on this thread."""
+    try:
+        if (new := held.claim_names()) and not _take_if_free(held, new):
+            with closing(_contend(held, new, quietly)) as steps:
+                for pause in steps:
+                    pause.wait()
+    except BaseException as error:
+        held.release()
+        if not isinstance(error, LockError):
+            # An interrupted request may reach the store after its release.
+            held.store.backlog.add([c for c in held.claims.values() if not c.granted])
+        raise
+
+
+async def atake(held: Holding, *, quietly: bool = False) -> None:
+    """Acquire by the same steps, without blocking the event loop."""
+
+    def steps() -> Steps:
+        if (new := held.claim_names()) and not _take_if_free(held, new):
+            yield from _contend(held, new, quietly)
+
+    held.loop = get_running_loop()
+    await held.store.workers.drive(steps(), held.deadline, held.release)
+
+
+def _take_if_free(held: Holding, claims: list[Tenure]) -> bool:
     """Ask the store once. On any failure, here or below, the caller releases."""
     store = held.store
     store.keeper.used = True
@@ -36,24 +55,24 @@ def take_if_free(held: Held, claims: list[Tenure]) -> bool:
     try:
         store.backend.take(claims)
     except BackendUnavailable:
-        store.release_later(held.drop_claims([claim.name for claim in claims]))
+        store.release_later(held.drop_claims(claims))
         raise
     return claims[-1].granted and _hand_out(held, claims)
 
 
-def contend(held: Held, claims: list[Tenure], quietly: bool) -> Steps:
-    """Wait for the claims that ``take_if_free()`` left."""
+def _contend(held: Holding, claims: list[Tenure], quietly: bool) -> Steps:
+    """Wait for the claims that ``_take_if_free()`` left."""
     try:
         while True:
             claims = yield from _outlast(held, claims, quietly)
             if _hand_out(held, claims):
                 return
     except BackendUnavailable:
-        held.store.release_later(held.drop_claims([claim.name for claim in claims]))
+        held.store.release_later(held.drop_claims(claims))
         raise
 
 
-def _hand_out(held: Held, claims: list[Tenure]) -> bool:
+def _hand_out(held: Holding, claims: list[Tenure]) -> bool:
     now = monotonic()
     for claim in claims:
         if claim.loss or now > claim.expires:
@@ -67,7 +86,7 @@ def _hand_out(held: Held, claims: list[Tenure]) -> bool:
 
 
 def _outlast(
-    held: Held, claims: list[Tenure], quietly: bool
+    held: Holding, claims: list[Tenure], quietly: bool
 ) -> Generator[Pause, None, list[Tenure]]:
     """Wait for the names in turn, starting over from any claim that is lost."""
     gaps = backoff(0.05, 0.5)
@@ -91,7 +110,7 @@ def _outlast(
 
 
 def _wait_in_turn(
-    held: Held, claims: list[Tenure]
+    held: Holding, claims: list[Tenure]
 ) -> Generator[Pause, None, Tenure | None]:
     """Return the claim that was lost or ran out of time, if there is one."""
     backend = held.store.backend
@@ -114,49 +133,15 @@ def _wait_in_turn(
     return next((claim for claim in claims if claim.lost), None)
 
 
-def _start_over(held: Held, old: list[Tenure], *, quick: bool) -> list[Tenure]:
-    names = [claim.name for claim in old]
-    if quick:
-        held.store.release_later(held.drop_claims(names))
-    else:
-        held.store.release(held.drop_claims(names))
-    claims = [held.add_claim(name) for name in names]
+def _start_over(held: Holding, old: list[Tenure], *, quick: bool) -> list[Tenure]:
+    release = held.store.release_later if quick else held.store.release
+    release(held.drop_claims(old))
+    claims = [held.add_claim(claim.name) for claim in old]
     held.store.backend.take(claims)
     return claims
 
 
-def _give_up(held: Held, claim: Tenure, quietly: bool) -> LockTimeout:
-    store, backend = held.store, held.store.backend
+def _give_up(held: Holding, claim: Tenure, quietly: bool) -> LockTimeout:
     # This raises if the store has gone, so that an outage never reads as "busy".
-    store.release(held.drop_claims([claim.name]))
-    if quietly:
-        return Busy()
-    holders = [
-        read_note(other.note(), backend.alias, held=True)
-        for other in store.claims.copy().values()
-        if other.name == claim.name
-        and other.granted
-        and not (other.lost or other.closed)
-    ]
-    if not holders or claim.limit > 1 or holders[0].shared:
-        with suppress(BackendUnavailable, ImproperlyConfigured):
-            holders = backend.holders(claim.name)
-    message = f"Lock {claim.name!r} was still busy after {held.timeout:g} s."
-    if holders:
-        named = "; ".join(holder.who for holder in holders[:MAX_HOLDERS_NAMED])
-        more = len(holders) - MAX_HOLDERS_NAMED
-        message += f" It is held by {named}{f' and {more} more' if more > 0 else ''}."
-    if any(holder.id.startswith(this_process.token) for holder in holders):
-        message += (
-            " That is this same process: a lock is re-entered only by the thread or"
-            " task that took it, and a handle never is."
-        )
-    logger.info("%s", message)
-    claim.send(lock_timed_out, backend, waited=monotonic() - held.asked)
-    return LockTimeout(
-        message,
-        name=claim.name,
-        backend=backend.alias,
-        timeout=held.timeout,
-        holders=holders,
-    )
+    held.store.release(held.drop_claims([claim]))
+    return Busy() if quietly else timed_out(held, claim)

@@ -81,7 +81,6 @@ def fence(
     transaction: Transaction,
     guards: Sequence[Held],
     deadline: float,
-    *,
     began: Began = "inside",
 ) -> None:
     """Wait until no other holder of these names has a transaction open."""

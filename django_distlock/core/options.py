@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import enum
-import inspect
 import math
-import sys
-import threading
-from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import FrameType, MappingProxyType
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from types import MappingProxyType
+from typing import Generic, TypeVar
 
 from django_distlock.core.names import MAX_NAME_LENGTH, clean_names
 from django_distlock.durations import Duration, to_period, to_timeout
 
-if TYPE_CHECKING:
-    from django_distlock.core.held import Held
-
 MAX_LIMIT = 1000
 MAX_LABEL_LENGTH = 1000
 
-_Self = TypeVar("_Self", bound="Options")
-_OWN_CODE = (f"{Path(__file__).parents[1]}/", contextlib.__file__)
+Handle = TypeVar("Handle")
 
 
 class Unset(enum.Enum):
@@ -35,24 +24,16 @@ class Unset(enum.Enum):
 Timeout = Duration | Unset | None
 
 
-class Keywords(TypedDict, total=False):
-    backend: str
-    timeout: Timeout
-    shared: bool
-    limit: int
-    until_commit: bool
-    max_hold: Duration | None
-    on_lost: Callable[[Held], object] | None
-    label: str
-
-
-class Options:
+class Options(Generic[Handle]):
     #: The template that each name was filled from, if it was.
     templates: Mapping[str, str] = MappingProxyType({})
     #: What listings show as the place that asked, instead of the caller's line.
     site = ""
     #: Seconds to wait at the database's fence, if not what is left of ``timeout``.
     fence_timeout: float | None = None
+    #: Whether the store may keep the lock in the caller's own transaction.
+    may_ride = True
+    max_hold = math.inf
 
     def __init__(
         self,
@@ -63,7 +44,7 @@ class Options:
         limit: int = 1,
         until_commit: bool = True,
         max_hold: Duration | None = None,
-        on_lost: Callable[[Held], object] | None = None,
+        on_lost: Callable[[Handle], object] | None = None,
         label: str = "",
     ) -> None:
         # Each test lets the usual value through without a call.
@@ -85,22 +66,13 @@ class Options:
         self.shared = shared
         self.limit = limit
         self.until_commit = until_commit
-        self.max_hold = (
-            math.inf if max_hold is None else to_period(max_hold, "max_hold")
-        )
+        if max_hold is not None:
+            self.max_hold = to_period(max_hold, "max_hold")
+            self.may_ride = False  # There, it would have no lease to run out.
         self.on_lost = on_lost
         self.label = label if label == "" else _clean_label(label)
         #: The open blocks: threads and tasks may share one object.
-        self._entered: list[Held] = []
-
-    def filled(self: _Self, templates: Mapping[str, str], site: str) -> _Self:
-        """Return the same options for the names of one decorated call."""
-        options = copy.copy(self)
-        options.names = clean_names(list(templates))
-        options.templates = templates
-        options.site = site
-        options._entered = []
-        return options
+        self._entered: list[Handle] = []
 
 
 def _clean_limit(limit: object, shared: bool) -> int:
@@ -120,21 +92,3 @@ def _clean_label(label: object) -> str:
     if len(text) > MAX_LABEL_LENGTH:
         raise ValueError(f"label can have at most {MAX_LABEL_LENGTH} characters.")
     return text
-
-
-def current_owner() -> object:
-    loop = _get_running_loop()
-    return (loop and current_task(loop)) or threading.current_thread()
-
-
-def calling_site(depth: int) -> str:
-    """Return the nearest line outside this library, ``depth`` frames up or more."""
-    frame: FrameType = sys._getframe(depth)
-    while frame.f_code.co_filename.startswith(_OWN_CODE) and frame.f_back:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def defining_site(function: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else calling_site(1)

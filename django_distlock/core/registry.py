@@ -65,7 +65,7 @@ def forget(which: Callable[[BaseBackend], bool] = lambda backend: True) -> None:
     for alias, store in list(stores.items()):
         if which(store.backend):
             stores.pop(alias, None)
-            store.keeper.retire()
+            store.retire()
 
 
 @atexit.register

@@ -1,30 +1,38 @@
-"""A claim as the core tracks it: who uses it, for how long, and who is told."""
+"""A claim as the core tracks it: who uses it, for how long, and who is told.
+
+A claim passes these stages in order, and can be lost at any but the last:
+
+1. asked for: ``state`` is set, once the store may know of it;
+2. ``granted``, by the backend;
+3. ``acquired``: handed to the caller, with the call's other names;
+4. ``closed``: its last user has let go, and the ledger is releasing it.
+"""
 
 from __future__ import annotations
 
-import logging
 import math
+import warnings
 import weakref
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from django.dispatch import Signal
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim
 from django_distlock.exceptions import Deadlock, LockLost
+from django_distlock.logs import logger
 from django_distlock.signals import lock_lost
 
-if TYPE_CHECKING:
-    from django_distlock.core.held import Held
 
-logger = logging.getLogger("django_distlock")
+class User(Protocol):
+    def mourn(self) -> None: ...
 
 
 class Tenure(Claim):
     #: The handles that rely on the claim, by ``id()``: more than one on re-entry.
     #: Once all have been collected, the keeper releases it.
-    users: dict[int, weakref.ref[Held]]
+    users: dict[int, weakref.ref[User]]
     token: int | None = None
     template = ""
     asked = 0.0
@@ -32,7 +40,7 @@ class Tenure(Claim):
     acquired = math.inf
     renew_until = math.inf
 
-    def handles(self) -> list[Held]:
+    def handles(self) -> list[User]:
         return [held for user in self.users.copy().values() if (held := user())]
 
     @property
@@ -69,7 +77,11 @@ class Tenure(Claim):
             **seconds,
         )
 
-    def announce_loss(self, backend: BaseBackend, handles: list[Held]) -> None:
+    def warn_unreleased(self) -> None:
+        message = f"Lock {self.name!r}, taken at {self.site}, was never released."
+        warnings.warn(message, ResourceWarning, stacklevel=2)
+
+    def announce_loss(self, backend: BaseBackend, handles: list[User]) -> None:
         logger.warning(
             "Lock %r on %r was lost: %s.", self.name, backend.alias, self.loss
         )

@@ -9,9 +9,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 
+from django_distlock.core.callers import defining_site
 from django_distlock.core.locks import lock
 from django_distlock.core.names import filler
-from django_distlock.core.options import defining_site
 from django_distlock.durations import Duration, to_period
 from django_distlock.exceptions import LockTimeout
 from django_distlock.jobs.schedule import Run

@@ -8,8 +8,8 @@ from typing import Any
 from django.db import Error, connections, router
 
 from django_distlock.core.held import Held
-from django_distlock.core.tenure import logger
 from django_distlock.keys import digest
+from django_distlock.logs import logger
 from django_distlock.process import this_process
 
 #: The part of a period after which the next may start. Hosts that are a tenth

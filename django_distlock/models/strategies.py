@@ -13,7 +13,7 @@ from django.db import connections, transaction
 from django.db.models import Model, QuerySet
 
 from django_distlock.conf import configured_backends, read_config
-from django_distlock.core.locks import atomic_lock
+from django_distlock.core.atomic import atomic_lock
 from django_distlock.core.names import MAX_NAMES
 from django_distlock.core.options import Timeout, Unset
 from django_distlock.db.private import set_sharing

@@ -15,11 +15,12 @@ from django.db import DEFAULT_DB_ALIAS, IntegrityError, transaction
 from django.http import HttpResponse, HttpResponseBase
 from django.utils.translation import gettext as _
 
+from django_distlock.core.atomic import atomic_lock
 from django_distlock.core.held import Held
-from django_distlock.core.locks import atomic_lock, lock
-from django_distlock.core.tenure import logger
+from django_distlock.core.locks import lock
 from django_distlock.durations import Duration, to_period
 from django_distlock.exceptions import LockError, LockLost, LockTimeout
+from django_distlock.logs import logger
 from django_distlock.views import identity, recording
 from django_distlock.views.calls import V, ViewCall, wrap_view
 from django_distlock.views.refusals import Refusal, refusal_for

@@ -9,9 +9,9 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import BadRequest
 from django.http import HttpResponse
 
+from django_distlock.core.blocks import Keywords
 from django_distlock.core.locks import lock
 from django_distlock.core.names import UnfitValue, clean_name, fill, placeholders
-from django_distlock.core.options import Keywords
 from django_distlock.db.transactions import open_transactions
 from django_distlock.exceptions import (
     BackendUnavailable,

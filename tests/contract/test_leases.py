@@ -8,7 +8,7 @@ import time
 import pytest
 
 from django_distlock import LockLost, lock
-from django_distlock.core.registry import get_backend
+from django_distlock.core.registry import get_backend, get_store
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.servers import eventually
 
@@ -143,6 +143,15 @@ def test_a_block_whose_thread_ends_warns_and_is_freed(store):
     with pytest.warns(ResourceWarning, match="never released"):
         in_thread(never_left.__enter__).result(20)
         eventually(lambda: is_free("a"))
+
+
+@pytest.mark.stores("locmem")
+def test_a_lost_block_that_is_never_left_is_forgotten_with_its_handle(store):
+    never_left = lock("a", max_hold=0.1)
+    never_left.__enter__()
+    eventually(lambda: not get_store("default").claims)
+    del never_left
+    eventually(lambda: not get_store("default").owned)
 
 
 def test_an_interrupted_waiter_leaves_the_queue(spawn):

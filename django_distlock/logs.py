@@ -1,0 +1,3 @@
+import logging
+
+logger = logging.getLogger("django_distlock")
