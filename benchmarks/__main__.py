@@ -22,6 +22,7 @@ def main() -> None:
             rows.interfaces,
             others.views,
             others.listings,
+            others.outages,
             others.modes,
             others.round_trips,
         )

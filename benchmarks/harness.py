@@ -32,15 +32,14 @@ class Result:
     note: str = ""
 
     @property
-    def ratio(self) -> float:
-        return statistics.median(self.theirs) / statistics.median(self.ours)
+    def quartiles(self) -> list[float]:
+        """Of the rounds' own ratios."""
+        ratios = [b / a for a, b in zip(self.ours, self.theirs, strict=True)]
+        return statistics.quantiles(ratios, method="inclusive")
 
     @property
-    def spread(self) -> tuple[float, float]:
-        """The middle half of the rounds' own ratios."""
-        ratios = [b / a for a, b in zip(self.ours, self.theirs, strict=True)]
-        low, _, high = statistics.quantiles(ratios, method="inclusive")
-        return low, high
+    def ratio(self) -> float:
+        return self.quartiles[1]
 
 
 def cost(action: Action) -> float:

@@ -1,11 +1,11 @@
-"""What has no peer: views, listings, the other ways to lock, and round trips."""
+"""What has no peer: views, listings, outages, other ways to lock, round trips."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from io import StringIO
@@ -16,12 +16,13 @@ from django.http import HttpRequest, HttpResponse
 from django.test import RequestFactory
 from django.test.utils import CaptureQueriesContext
 
-from benchmarks.harness import Action, Result, alone, entering, on
+from benchmarks.harness import Action, Result, alone, cost, entering, on
 from benchmarks.uncontended import STORES
-from django_distlock import atomic_lock, held_locks, lock
+from django_distlock import BackendUnavailable, atomic_lock, held_locks, lock
 from django_distlock.core.registry import get_backend
 from django_distlock.decorators import idempotent, lock_view
 from django_distlock.models.tables import StoredResponse
+from django_distlock.operations.report import gather
 from tests.support.proxy import Proxy
 from tests.support.servers import eventually
 from tests.support.sites import site
@@ -86,6 +87,25 @@ def listings() -> Iterator[Result]:
                 held.release()
 
 
+def outages() -> Iterator[Result]:
+    """How soon a frozen server is reported"""
+
+    def refused() -> None:
+        with suppress(BackendUnavailable), lock("a", timeout=2):
+            raise AssertionError("The server answered.")
+
+    def shown_as_down() -> None:
+        if gather().backends[0].ok:
+            raise AssertionError("The server answered.")
+
+    for name in (*STORES, "table-postgresql"):
+        with on(name) as store:
+            lock("a").acquire().release()
+            with store.server.frozen():
+                for title, action in ("timeout=2", refused), ("status", shown_as_down):
+                    yield Result(f"{name}, {title}", [cost(action)])
+
+
 def modes() -> Iterator[Result]:
     """The other ways to lock, uncontended"""
     many = [f"n{n}" for n in range(1000)]
@@ -122,11 +142,8 @@ def round_trips() -> Iterator[Result]:
         with on(name) as store, ExitStack() as stack:
             servers = getattr(store, "servers", [store.server])
             proxies = [stack.enter_context(Proxy(server.port)) for server in servers]
-            ports, database, entry = (
-                [p.port for p in proxies],
-                store.database,
-                store.entry(),
-            )
+            ports = [proxy.port for proxy in proxies]
+            database, entry = store.database, store.entry()
             if hasattr(store, "settings_through"):
                 entry |= store.settings_through(ports)
             else:

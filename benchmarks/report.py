@@ -28,13 +28,10 @@ def _cells(results: Sequence[Result]) -> list[tuple[str, ...]]:
     for result in results:
         against = [""] * 5
         if result.peer:
-            low, high = result.spread
-            missed = result.target and result.ratio < result.target
-            target = (
-                f"{result.target:g}{', missed' if missed else ''}"
-                if result.target
-                else ""
-            )
+            low, _, high = result.quartiles
+            target = f"{result.target:g}" if result.target else ""
+            if result.target and result.ratio < result.target:
+                target += ", missed"
             ratio = f"{result.ratio:.2f}", f"{low:.2f} to {high:.2f}"
             against = [result.peer, _time(result.theirs), *ratio, target]
         rows.append([result.title, _time(result.ours), *against, result.note])

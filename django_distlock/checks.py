@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from django.apps import apps
@@ -18,10 +19,14 @@ from django_distlock.backends.locmem import LocMemBackend
 from django_distlock.backends.sql import in_memory
 from django_distlock.conf import configured_backends
 from django_distlock.core.registry import get_backend
+from django_distlock.db.links.vendors import VENDORS
 from django_distlock.exceptions import BackendUnavailable, ClientMissing
+from django_distlock.models.fields import counter_fields, version_field
+from django_distlock.models.querysets import LockingQuerySet
 from django_distlock.models.strategies import choose, configured_strategies
 
 TAG = "distlock"
+SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES")
 
 
 @register(TAG)
@@ -46,11 +51,61 @@ def check_backends(**kwargs: Any) -> list[CheckMessage]:
 def check_strategies(**kwargs: Any) -> list[CheckMessage]:
     try:
         for label, strategy in configured_strategies().items():
-            choose(apps.get_model(label), str(strategy), "")
+            choose(model := apps.get_model(label), str(strategy), "")
+            if not any(map(_locks_rows, model._meta.managers)):
+                raise LookupError(f"{model._meta.label} has no LockingManager.")
     except (ImproperlyConfigured, LookupError, ValueError) as error:
         hint = 'Write it like {"shop.Product": "optimistic"}.'
         return [Error(f"DISTLOCK_STRATEGIES: {error}", hint, id="distlock.E002")]
     return []
+
+
+@register(Tags.models)
+def check_managers(app_configs: Any = None, **kwargs: Any) -> list[CheckMessage]:
+    return [
+        Warning(
+            "update() and bulk_update() will not guard its version or counters.",
+            "Make the default manager a LockingManager, or its queryset a"
+            " LockingQuerySet.",
+            obj=model,
+            id="distlock.W008",
+        )
+        for config in app_configs or apps.get_app_configs()
+        for model in config.get_models()
+        if (version_field(model) or counter_fields(model))
+        and not _locks_rows(model._default_manager)
+    ]
+
+
+@register(TAG)
+def check_spelling(**kwargs: Any) -> list[CheckMessage]:
+    """Everything is optional, so a typo would quietly put locks in another store."""
+    messages = _typos(SETTINGS, dir(settings))
+    if isinstance(entries := getattr(settings, "DISTLOCK", None), Mapping):
+        messages += _typos(["default"], [str(key).strip().lower() for key in entries])
+    return messages
+
+
+def _typos(names: Sequence[str], given: list[str]) -> list[CheckMessage]:
+    return [
+        Warning(f"Is {typo!r} a typo for {name!r}?", id="distlock.W009")
+        for name in names
+        if name not in given
+        for typo in get_close_matches(name, given, n=1, cutoff=0.85)
+    ]
+
+
+@register(TAG)
+def check_fences(**kwargs: Any) -> list[CheckMessage]:
+    return [
+        Warning(
+            f"Transactions on database {connection.alias!r} are not fenced.",
+            "Only PostgreSQL, MySQL and SQLite are. Check Held.token yourself.",
+            id="distlock.W010",
+        )
+        for connection in connections.all()
+        if connection.vendor not in (*VENDORS, "unknown")  # That is no database at all.
+    ]
 
 
 @register(TAG, deploy=True)
@@ -71,6 +126,10 @@ def check_stores(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
         except (BackendUnavailable, ImproperlyConfigured) as error:
             messages.append(Warning(str(error), id="distlock.W007"))
     return messages
+
+
+def _locks_rows(manager: Any) -> bool:
+    return isinstance(manager.all(), LockingQuerySet)
 
 
 def _backends() -> Iterator[BaseBackend]:

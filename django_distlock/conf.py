@@ -44,7 +44,11 @@ def configured_backends() -> dict[str, Any]:
     entries = getattr(settings, "DISTLOCK", {})
     if not isinstance(entries, Mapping):
         raise ImproperlyConfigured("DISTLOCK must be a dict of aliases, like CACHES.")
-    return {"default": {}, **entries}
+    aliases: dict[str, Any] = {"default": {}}
+    for alias, entry in entries.items():
+        # Passing over "Default" would quietly put the locks in another store.
+        aliases["default" if str(alias).strip().lower() == "default" else alias] = entry
+    return aliases
 
 
 def read_config(alias: str) -> BackendConfig:

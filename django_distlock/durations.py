@@ -40,6 +40,8 @@ def to_timeout(value: object, what: str = "timeout") -> float:
 
 def _parse(text: str, what: str) -> timedelta:
     compact = "".join(text.upper().split())
+    if re.fullmatch(r"\d+MS", compact):
+        return timedelta(milliseconds=int(compact[:-2]))
     # "1D2H" is ISO 8601 but for its "P" and "T".
     iso = re.sub(r"^([\d.]+D)?", r"P\1T", compact).removesuffix("T")
     for spelling in (compact, iso):

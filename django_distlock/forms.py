@@ -15,6 +15,8 @@ from django.utils.html import format_html
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext as _
 
+from django_distlock.db.private import notes
+
 
 class _KnowsItsForm(forms.Field):
     #: Each form has its own copy of a field, so this is never shared.
@@ -38,10 +40,10 @@ class _BoundVersion(forms.BoundField):
     field: VersionFormField
 
     def value(self) -> Any:
-        if self.form.is_bound and self.field.overtaken_by is None:
-            return self.data
         if self.field.overtaken_by is not None:
             return self.field.overtaken_by
+        if self.form.is_bound:
+            return self.data
         return getattr(self.field.row, self.field.attname, 0)
 
     def as_widget(self, *args: Any, **kwargs: Any) -> Any:
@@ -172,11 +174,10 @@ class CountFieldMixin(_KnowsItsForm):
         if (row := self.row) is None or self.disabled:
             return typed
         current = getattr(row, self.bound.name)
-        vars(row._state)[f"vouched {self.bound.name}"] = True
+        notes(row)[f"vouched {self.bound.name}"] = True
+        shown = self.bound.form.data.get(self.bound.html_initial_name)
         try:
-            seen = self.to_python(
-                self.bound.form.data.get(self.bound.html_initial_name)
-            )
+            seen = self.to_python(shown)
         except ValidationError:
             seen = None
         if typed == seen:
@@ -193,7 +194,7 @@ class CountFieldMixin(_KnowsItsForm):
 
 def check_vouched(row: Model, name: str, value: object) -> None:
     """Refuse a new count from a form field that cannot know what its editor saw."""
-    vouched = vars(row._state).pop(f"vouched {name}", False)
+    vouched = notes(row).pop(f"vouched {name}", False)
     if not (vouched or row._state.adding or value == getattr(row, name)):
         problem = _(
             "This form cannot change %(name)s safely: its field needs CountFieldMixin."

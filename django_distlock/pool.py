@@ -6,8 +6,9 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
+
+from django_distlock.clock import monotonic
 
 
 class Connection(Protocol):
@@ -83,10 +84,8 @@ class Pool(Generic[C]):
                 return action(slot.connection, what, patience)
             except BaseException as error:
                 slot.close()
-                stale = isinstance(error, OSError) and not isinstance(
-                    error, TimeoutError
-                )
-                if not (old and stale):
+                silent = isinstance(error, TimeoutError)
+                if not (old and isinstance(error, OSError)) or silent:
                     raise
 
     def close_idle(self, keep: int = 0) -> None:

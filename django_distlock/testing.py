@@ -8,6 +8,8 @@ from itertools import takewhile
 from typing import Any
 from unittest import mock
 
+from django.apps import apps
+
 from django_distlock.backends.claims import Claim
 from django_distlock.core.locks import lock
 from django_distlock.core.registry import get_store
@@ -64,6 +66,11 @@ def lose(name: str, *, backend: str = "default") -> AbstractContextManager[None]
 
     take_away()
     return from_now_on()
+
+
+def next_period() -> None:
+    """Make every ``@once`` job due again. No mock can move the database's clock."""
+    apps.get_model("django_distlock.Job").objects.update(anchor=0)
 
 
 @contextmanager

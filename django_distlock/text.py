@@ -1,5 +1,7 @@
 """Names and times as the commands and the dashboard show them."""
 
+from datetime import datetime
+
 
 def printable(text: object) -> str:
     """Spell out whatever a terminal or a browser would act on rather than show."""
@@ -7,6 +9,10 @@ def printable(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def age(moment: datetime, now: datetime) -> str:
+    return brief((now - moment).total_seconds())
 
 
 def brief(seconds: float) -> str:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 else:
     ModelAdmin = admin.ModelAdmin
 
+URL_NAME = "django_distlock_lock"
 TEMPLATES = "admin/django_distlock"
 SHOWING: dict[str, Callable[[LockStatus], bool]] = {
     "waiting": lambda status: bool(status.waiters),
@@ -46,9 +47,7 @@ class LockAdmin(ModelAdmin):
         def route(url: str, view: Any, name: str) -> URLPattern:
             # A request's own transaction would stand in the way of what it looks at.
             view = transaction.non_atomic_requests(self.admin_site.admin_view(view))
-            return cast(
-                URLPattern, path(url, view, name=f"django_distlock_lock_{name}")
-            )
+            return cast(URLPattern, path(url, view, name=f"{URL_NAME}_{name}"))
 
         return [
             route("", self.changelist_view, "changelist"),
@@ -124,14 +123,13 @@ class LockAdmin(ModelAdmin):
         return HttpResponseRedirect(self._url("changelist"))
 
     def _report(self, request: Any, outcome: Outcome) -> None:
+        kind = ContentType.objects.get_for_model(Lock, for_concrete_model=False)
         for holder in outcome.released:
             facts = {"name": printable(holder.name), "holder": printable(holder.who)}
             message = _("Released “%(name)s” from %(holder)s.") % facts
             LogEntry.objects.create(
                 user_id=request.user.pk,
-                content_type=ContentType.objects.get_for_model(
-                    Lock, for_concrete_model=False
-                ),
+                content_type=kind,
                 object_id=holder.id,
                 object_repr=facts["name"][:200],
                 action_flag=DELETION,
@@ -141,31 +139,15 @@ class LockAdmin(ModelAdmin):
         if not outcome.released:
             gone = _("That holder has gone by itself. Nothing was released.")
             self.message_user(request, gone, messages.WARNING)
-        for database in outcome.silent:
-            unknown = _(
-                "Database “%(database)s” could not be asked for open transactions."
-            )
-            self.message_user(
-                request, unknown % {"database": database}, messages.WARNING
-            )
-        for database, session in outcome.still_open:
-            blocked = _(
-                "An open transaction on database “%(database)s” (connection"
-                " %(session)s) still blocks the waiters. End the holder's process,"
-                " or that connection."
-            ) % {"database": database, "session": session or "?"}
-            self.message_user(request, blocked, messages.WARNING)
+        for warning in outcome.warnings():
+            self.message_user(request, warning, messages.WARNING)
 
     def _url(self, name: str) -> str:
-        return reverse(
-            f"admin:django_distlock_lock_{name}", current_app=self.admin_site.name
-        )
+        return reverse(f"admin:{URL_NAME}_{name}", current_app=self.admin_site.name)
 
     def _release_url(self, status: LockStatus) -> str:
-        query = urlencode(
-            {"backend": status.backend, "name": to_bytes(status.name).hex()}
-        )
-        return f"{self._url('release')}?{query}"
+        query = {"backend": status.backend, "name": to_bytes(status.name).hex()}
+        return f"{self._url('release')}?{urlencode(query)}"
 
     def _render(
         self, request: Any, template: str, context: dict[str, Any]

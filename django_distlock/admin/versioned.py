@@ -31,10 +31,8 @@ class VersionedAdminMixin(Base):
         version = version_field(self.model)
         if version and fieldsets and version.name not in flatten_fieldsets(fieldsets):
             title, options = fieldsets[0]
-            fieldsets[0] = (
-                title,
-                {**options, "fields": [*options["fields"], version.name]},
-            )
+            fields = [*options["fields"], version.name]
+            fieldsets[0] = title, {**options, "fields": fields}
         return fieldsets
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from time import monotonic
 
 from django.core.checks import CheckMessage
 
 from django_distlock.backends.claims import Claim
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.records import LockRecord

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from datetime import datetime, timezone
-from time import monotonic, time_ns
+from time import time_ns
 from typing import TYPE_CHECKING, Any, Protocol
 
+from django_distlock.clock import monotonic
 from django_distlock.keys import to_bytes, to_text
 from django_distlock.process import this_process
 from django_distlock.records import LockRecord
@@ -31,7 +32,7 @@ class Claim:
     closed = False
     #: Why the claim is no longer good, once it isn't.
     loss: str | None = None
-    #: When, by ``time.monotonic()``, the store last vouched for it, and until when.
+    #: When, by ``clock.monotonic()``, the store last vouched for it, and until when.
     confirmed = math.inf
     expires = math.inf
     #: A transaction of the caller's that will outlast the claim, and may carry it.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from time import monotonic, time_ns
+from time import time_ns
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, count_granted, read_note
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 from django_distlock.process import this_process
 from django_distlock.records import LockRecord

@@ -101,9 +101,13 @@ class MySQLBackend(SessionBackend):
         read = f"SELECT value FROM {COUNTERS} WHERE id = {TOKEN_COUNTER}"
         return int(self.transact(self.count_up([TOKEN_COUNTER]), read)[0][0])
 
-    def owners(self, keys: Sequence[int]) -> set[tuple[int, int]]:
+    def owners(
+        self, keys: Sequence[int], patience: float | None = None
+    ) -> set[tuple[int, int]]:
         calls = ", ".join(f"IFNULL(IS_USED_LOCK({mysql_name(key)}), 0)" for key in keys)
-        ((found,),) = self.transact(f"SELECT CONCAT_WS(',', {calls})")
+        ((found,),) = self.transact(
+            f"SELECT CONCAT_WS(',', {calls})", patience=patience
+        )
         sessions = map(int, found.split(","))
         return {pair for pair in zip(keys, sessions, strict=True) if pair[1]}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -10,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.conf import BackendConfig
-from django_distlock.db.links.base import Rows
+from django_distlock.db.links.base import Link, Rows
 from django_distlock.db.links.vendors import VENDORS, link_class
 from django_distlock.exceptions import ClientMissing
 from django_distlock.keys import digest
@@ -47,7 +48,7 @@ def in_memory(wrapper: Any) -> bool:
     return wrapper.vendor == "sqlite" and bool(wrapper.is_in_memory_db())
 
 
-def quoted(texts: Any) -> str:
+def quoted(texts: Iterable[str]) -> str:
     """Return a SQL list of ids or digests, which hold only hex digits and dashes."""
     return ", ".join(f"'{text}'" for text in texts)
 
@@ -58,7 +59,9 @@ class SQLBackend(BaseBackend):
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        if unknown := sorted(config.options.keys() - self.OPTIONS.keys()):
+        given = {str(k).strip().lower(): v for k, v in config.options.items()}
+        self.options = self.OPTIONS | given
+        if unknown := sorted(given.keys() - self.OPTIONS.keys()):
             raise config.error(
                 f"unknown OPTIONS {unknown}. Connection options belong in DATABASES."
             )
@@ -68,20 +71,23 @@ class SQLBackend(BaseBackend):
         self.location = f"{self.wrapper.vendor} database {self.database!r}"
         #: Tells this KEY_PREFIX's rows from others' in the same table.
         self.scope = digest(self.prefix, "", b"scope").hex()
-        self.dialect: Any = link_class(self.wrapper)
-        self.links = Pool(self.connect, 1 if self.wrapper.vendor == "sqlite" else 4)
+        self.dialect = link_class(self.wrapper)
+        #: SQL for a lease from now.
+        self.expiry = f"{self.dialect.NOW} + {round(self.lease * 1e6)}"
+        self.links: Pool[Link] = Pool(
+            self.connect, 1 if self.wrapper.vendor == "sqlite" else 4
+        )
 
     def connect(self, patience: float) -> Any:
         return self.dialect(self.wrapper, patience)
 
     def transact(self, *statements: str, patience: float | None = None) -> Rows:
         try:
-            rows: Rows = self.links.use(
+            return self.links.use(
                 self.dialect.transact, statements, patience or self.patience
             )
         except OSError as error:
             raise self.failure(error) from error
-        return rows
 
     def failure(self, error: OSError) -> Exception:
         if getattr(error, "code", None) != self.dialect.NO_TABLE:

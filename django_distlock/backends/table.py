@@ -10,13 +10,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from time import monotonic
 from typing import NamedTuple
 
 from django_distlock.backends.claims import Claim, count_granted, read_note
 from django_distlock.backends.lines import Lines
 from django_distlock.backends.sql import COUNTERS, SQLBackend, in_memory, quoted
 from django_distlock.batches import batches
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 from django_distlock.db.links.sqlite import lock_file
 from django_distlock.keys import digest
@@ -48,10 +48,6 @@ class Row(NamedTuple):
         return self.capacity
 
 
-def _holding(queue: list[Row]) -> list[Row]:
-    return queue[: count_granted(queue)]
-
-
 class TableBackend(SQLBackend):
     supports_push = False
 
@@ -65,7 +61,6 @@ class TableBackend(SQLBackend):
             )
         if self.on_sqlite:
             self.location = lock_file(self.database_name)
-        self.expiry = f"{self.dialect.NOW} + {round(self.lease * 1e6)}"
         self.lines = Lines()
 
     def take(self, claims: Sequence[Claim]) -> None:
@@ -91,14 +86,17 @@ class TableBackend(SQLBackend):
         )
         for index, claim in enumerate(claims):
             claim.confirm(sent, self.lease)
-            if any(row.id == claim.id for row in _holding(queues[claim.state])):
-                claim.grant(sent, self.lease)
-            else:
-                if later := claims[index + 1 :]:
-                    self._delete([other.id for other in later])
-                    for other in later:
-                        other.state = None
+            queue = queues[claim.state]
+            if all(row.id != claim.id for row in queue[: count_granted(queue)]):
+                self._withdraw(claims[index + 1 :])
                 return
+            claim.grant(sent, self.lease)
+
+    def _withdraw(self, claims: Sequence[Claim]) -> None:
+        if claims:
+            self._delete([claim.id for claim in claims])
+        for claim in claims:
+            claim.state = None
 
     def wait(self, claim: Claim) -> Iterator[Pause]:
         head, moved, ahead = None, monotonic(), 1
@@ -190,9 +188,8 @@ class TableBackend(SQLBackend):
         return () if deleted == len(claims) else claims
 
     def _delete(self, ids: list[str]) -> int:
-        return int(
-            self.transact(f"DELETE FROM {LEASES} WHERE id IN ({quoted(ids)})")[0][0]
-        )
+        ((count,),) = self.transact(f"DELETE FROM {LEASES} WHERE id IN ({quoted(ids)})")
+        return int(count)
 
     def token(self, claim: Claim) -> int | None:
         rows = self.transact(f"SELECT ticket FROM {LEASES} WHERE id = '{claim.id}'")
@@ -212,9 +209,7 @@ class TableBackend(SQLBackend):
         return records
 
     def force(self, record: LockRecord) -> bool:
-        return CLAIM_ID.fullmatch(record.id) is not None and bool(
-            self._delete([record.id])
-        )
+        return bool(CLAIM_ID.fullmatch(record.id) and self._delete([record.id]))
 
     def rest(self) -> None:
         # A killed holder's row stays until someone asks for its name, or until now.

@@ -36,9 +36,8 @@ class VersionedSerializerMixin(Base):
 
     def to_internal_value(self, data: Any) -> Any:
         values = super().to_internal_value(data)
-        version = isinstance(self.instance, Model) and version_field(
-            type(self.instance)
-        )
+        row = self.instance
+        version = version_field(type(row)) if isinstance(row, Model) else None
         if version and version.name not in values:  # PATCH requires nothing by itself.
             missing = self.fields[version.name].error_messages["required"]
             raise serializers.ValidationError({version.name: [missing]}, "required")
@@ -46,10 +45,8 @@ class VersionedSerializerMixin(Base):
 
     def update(self, instance: Any, validated_data: Any) -> Any:
         if version := version_field(type(instance)):
-            seen, current = (
-                validated_data[version.name],
-                getattr(instance, version.attname),
-            )
+            seen = validated_data[version.name]
+            current = getattr(instance, version.attname)
             if seen != current:
                 error = conflict(instance, {version: seen}, {version.attname: current})
                 error.current = dict(self.to_representation(instance))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from asyncio import get_running_loop
 from collections.abc import Generator
 from contextlib import closing
-from time import monotonic
 
+from django_distlock.clock import monotonic
 from django_distlock.core.holding import Holding
 from django_distlock.core.tenure import Tenure
 from django_distlock.core.timeouts import timed_out

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager
-from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from asgiref.sync import iscoroutinefunction
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connections, transaction
 
+from django_distlock.clock import monotonic
 from django_distlock.core import guard
 from django_distlock.core.blocks import Block, F, Keywords
 from django_distlock.core.callers import current_owner

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from time import monotonic
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim
+from django_distlock.clock import monotonic
 
 #: Seconds in which a request that is still on its way will have landed.
 LANDING = 0.1

@@ -6,9 +6,9 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from time import monotonic
 from typing import Any
 
+from django_distlock.clock import monotonic
 from django_distlock.core.held import Held, unguarded
 from django_distlock.db.fences import Began
 from django_distlock.db.transactions import Transaction, transaction_of

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from time import monotonic
 from typing import Any
 
+from django_distlock.clock import monotonic
 from django_distlock.core.callers import calling_site, current_owner
 from django_distlock.core.options import Options
 from django_distlock.core.registry import get_store, stores

@@ -6,10 +6,10 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from django.core.exceptions import ImproperlyConfigured
 
+from django_distlock.clock import monotonic
 from django_distlock.core.ledger import Ledger
 from django_distlock.core.tenure import Tenure
 from django_distlock.core.workers import Workers
@@ -36,6 +36,7 @@ class Keeper:
         self._heralds = Workers(self.backend.alias)
         self._failing: set[str] = set()
         self._mutex = threading.Lock()
+        self._publishing = threading.Lock()
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -129,11 +130,19 @@ class Keeper:
             announce = partial(claim.announce_loss, self.backend, claim.handles())
             self._heralds.submit(announce)
 
+    def publish_held(self) -> None:
+        """Have every lock that is held listed now, not in a round or two."""
+        for claim in self._claims():
+            claim.published |= claim.granted
+        if self.running:
+            self._attempt(self._publish)
+
     def _publish(self) -> None:
-        old = monotonic() - TICK
-        self.backend.publish(
-            [claim for claim in self._claims() if claim.asked < old and not claim.lost]
-        )
+        with self._publishing:
+            old, claims = monotonic() - TICK, self._claims()
+            self.backend.publish(
+                [c for c in claims if (c.published or c.asked < old) and not c.lost]
+            )
 
 
 def _has_ended(owner: object, threads: set[threading.Thread]) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from time import monotonic
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import FORGOTTEN
+from django_distlock.clock import monotonic
 from django_distlock.core.backlog import Backlog
 from django_distlock.core.tenure import Tenure
 from django_distlock.signals import lock_released

@@ -47,11 +47,15 @@ class _Filler(string.Formatter):
         try:
             value, key = super().get_field(field_name, args, kwargs)
         except (AttributeError, LookupError) as error:
-            known = re.split(r"[.\[]", field_name)[0] in kwargs
-            raise (
-                UnfitValue if known and isinstance(error, LookupError) else ValueError
-            )(f"Cannot fill {{{field_name}}} in a lock name: {error!r}.") from error
+            message = f"Cannot fill {{{field_name}}} in a lock name: {error!r}."
+            if isinstance(error, LookupError) and _variable(field_name) in kwargs:
+                raise UnfitValue(message) from error
+            raise ValueError(message) from error
         return _stable(value, field_name), key
+
+
+def _variable(field: str) -> str:
+    return re.split(r"[.\[]", field)[0]
 
 
 def _stable(value: object, field: str) -> object:
@@ -80,7 +84,7 @@ def placeholders(template: str) -> Iterator[str]:
     """Yield the variables that a template reads."""
     for _, field, _, _ in string.Formatter().parse(template):
         if field is not None:
-            yield re.split(r"[.\[]", field)[0]
+            yield _variable(field)
 
 
 def filler(

@@ -20,6 +20,7 @@ EXTRAS = {
     "zookeeper": ("kazoo",),
     "etcd": ("etcd3", "grpc", "google"),
 }
+HINT = 'Give a full path, like "django_distlock.backends.redis.RedisBackend".'
 
 stores: dict[str, Store] = {}
 # Also those that a change of settings replaced while their locks were held.
@@ -53,9 +54,9 @@ def load_backend(config: BackendConfig) -> BaseBackend:
                     f"DISTLOCK[{config.alias!r}] needs the {package} package."
                     f' Run: pip install "django-distlock[{extra}]"'
                 ) from error
-        raise config.error(f"cannot import BACKEND: {error}.") from error
+        raise config.error(f"cannot import BACKEND: {error}. {HINT}") from error
     if not (isinstance(backend_class, type) and issubclass(backend_class, BaseBackend)):
-        raise config.error(f"BACKEND {config.backend!r} is not a lock backend.")
+        raise config.error(f"BACKEND {config.backend!r} is not a lock backend. {HINT}")
     backend: BaseBackend = backend_class(config)
     return backend
 

@@ -8,6 +8,7 @@ from django_distlock.core.ledger import Ledger
 from django_distlock.core.workers import Workers
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.logs import logger
+from django_distlock.records import LockRecord
 
 
 class Store(Ledger):
@@ -17,6 +18,11 @@ class Store(Ledger):
         self.keeper = Keeper(self)
         #: True in a forked child, where the claims are still the parent's.
         self.inherited = False
+
+    def records(self) -> list[LockRecord]:
+        """List all claims, with this process's own locks as they are right now."""
+        self.keeper.publish_held()
+        return self.backend.records()
 
     def retire(self) -> None:
         """Close the backend as soon as its last lock is released."""

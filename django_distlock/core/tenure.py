@@ -13,13 +13,13 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
-from time import monotonic
 from typing import Protocol
 
 from django.dispatch import Signal
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim
+from django_distlock.clock import monotonic
 from django_distlock.exceptions import Deadlock, LockLost
 from django_distlock.logs import logger
 from django_distlock.signals import lock_lost
@@ -36,6 +36,8 @@ class Tenure(Claim):
     token: int | None = None
     template = ""
     asked = 0.0
+    #: Whether a listing has asked for it, however young it is.
+    published = False
     #: When the caller got the lock, and when renewal stops.
     acquired = math.inf
     renew_until = math.inf

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from time import monotonic
 
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock.backends.claims import read_note
+from django_distlock.clock import monotonic
 from django_distlock.core.holding import Holding
 from django_distlock.core.ledger import Ledger
 from django_distlock.core.tenure import Tenure

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import math
 import queue
-import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from threading import Lock, Thread
 from typing import Any, TypeVar, cast
 
+from django_distlock.clock import monotonic
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.waiting import Pause
 
@@ -32,7 +32,7 @@ class Workers:
     def __init__(self, alias: str) -> None:
         self._name = f"distlock-worker-{alias}"
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._mutex = threading.Lock()
+        self._mutex = Lock()
         self._threads = self._unfinished = 0
         self._alias = alias
         self._outage = -math.inf, ""
@@ -42,9 +42,7 @@ class Workers:
         with self._mutex:
             self._unfinished += 1
             if self._threads < min(self._unfinished, MAX_WORKERS):
-                threading.Thread(
-                    target=self._work, name=self._name, daemon=True
-                ).start()
+                Thread(target=self._work, name=self._name, daemon=True).start()
                 self._threads += 1
         self._jobs.put(job)
 
@@ -90,7 +88,7 @@ class Workers:
     ) -> None:
         """Run the steps on workers, and sit out their pauses on the loop."""
         # A second cancellation leaves a step running, which close() must follow.
-        turn = threading.Lock()
+        turn = Lock()
 
         def step(submitted: float) -> Pause | None:
             with turn:

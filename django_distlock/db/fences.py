@@ -15,6 +15,7 @@ from typing import Literal
 from django.db import Error, OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_distlock.clock import monotonic
 from django_distlock.db.raw import (
     ADVISORY_LOCKS,
     advisory,
@@ -65,7 +66,7 @@ class Fence:
                 )
             if not waiting:
                 break
-            if (remaining := deadline - time.monotonic()) <= 0:
+            if (remaining := deadline - monotonic()) <= 0:
                 return names[waiting[0]]
             time.sleep(min(next(gaps), remaining))
         if self.snapshot and untouched:
@@ -182,10 +183,9 @@ class SQLiteFence(Fence):
     def beginning(self, name: str, deadline: float) -> Iterator[None]:
         # With transaction_mode IMMEDIATE, it is BEGIN that waits for the write lock.
         self.connection.ensure_connection()
+        seconds = min(max(deadline - monotonic(), self.SLICE), 60)
         try:
-            with self._busy_timeout(
-                min(max(deadline - time.monotonic(), self.SLICE), 60)
-            ):
+            with self._busy_timeout(seconds):
                 yield
         except OperationalError as error:
             if "locked" not in str(error):
@@ -209,14 +209,14 @@ class SQLiteFence(Fence):
         # SQLite refuses without waiting if the transaction has read. So does a
         # sleep that a signal cut short, but not three times in a row.
         for _ in range(3):
-            started = time.monotonic()
+            started = monotonic()
             try:
                 # It takes the write lock, needs no table, and changes no data.
                 run_raw(self.connection, "PRAGMA incremental_vacuum(1)")
             except OperationalError as error:
                 if "locked" not in str(error):
                     raise
-                waited = time.monotonic() - started > self.SLICE / 2
+                waited = monotonic() - started > self.SLICE / 2
                 if waited or "table is locked" in str(error):
                     return False
             else:

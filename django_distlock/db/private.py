@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import BaseConstraint, Field, Model, QuerySet
+from django.db.models import BaseConstraint, Field, Manager, Model, QuerySet
 from django.db.models.sql import Query
 
 
@@ -106,8 +106,8 @@ Assignments = dict["Field[Any, Any]", Any]
 Update = Callable[["QuerySet[Any]", Assignments], bool]
 
 
-def override(model: type[Model], method: str, wrapper: Callable[..., Any]) -> None:
-    """Have ``wrapper(original, instance, ...)`` stand in for a model's method."""
+def override(model: type[Any], method: str, wrapper: Callable[..., Any]) -> None:
+    """Have ``wrapper(original, instance, ...)`` stand in for a class's method."""
     own = vars(model).get(method)
 
     @wraps(getattr(model, method))
@@ -148,11 +148,30 @@ def around_update(
     override(model, "_do_update", do_update)
 
 
+def notes(instance: Model) -> dict[str, Any]:
+    """Return a place for facts about an instance, which is copied along with it."""
+    return vars(instance._state)
+
+
 def add_constraint(model: type[Model], constraint: BaseConstraint) -> None:
     """Add a constraint that migrations see, whatever ``Meta`` the model declares."""
     meta = model._meta
     meta.constraints = [*meta.constraints, constraint]
     meta.original_attrs["constraints"] = meta.constraints
+
+
+def replace_automatic_manager(model: type[Model], manager: Manager[Any]) -> None:
+    """Swap the ``objects`` that Django has given a model which declares none."""
+    own: list[Any] = model._meta.local_managers
+    if own and own[0].auto_created:
+        own.clear()
+        manager.auto_created = True
+        manager.contribute_to_class(model, "objects")
+
+
+def query_notes(queryset: QuerySet[Any]) -> dict[str, Any]:
+    """Return a place for facts about a queryset, which its clones keep."""
+    return vars(queryset.query)
 
 
 def for_writing(queryset: QuerySet[Any]) -> str:

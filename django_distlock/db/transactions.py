@@ -69,12 +69,10 @@ class Transaction:
             for other in open_transactions()
         )
 
-    def _address(self) -> list[object]:
+    def _address(self) -> object:
         settings = self.connection.settings_dict
-        return [
-            self.connection.vendor,
-            *(settings[key] for key in ("HOST", "PORT", "NAME")),
-        ]
+        where = settings["HOST"], settings["PORT"], settings["NAME"]
+        return self.connection.vendor, where
 
     def at_end(self, callback: Callable[[], None]) -> None:
         self.after_end.append(callback)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
 
 from django.db import DatabaseError, connections, transaction
 
+from django_distlock.clock import monotonic
 from django_distlock.conf import read_config
 from django_distlock.db.raw import run_raw, sqlstate
 from django_distlock.db.transactions import transaction_of

@@ -12,9 +12,10 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 from django_distlock.core.callers import defining_site
 from django_distlock.core.locks import lock
 from django_distlock.core.names import filler
+from django_distlock.core.registry import get_backend
 from django_distlock.durations import Duration, to_period
 from django_distlock.exceptions import LockTimeout
-from django_distlock.jobs.schedule import Run
+from django_distlock.jobs.schedule import Run, refuse_enclosing_job
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,20 +35,29 @@ def once(
 ) -> Once:
     """Run a function once a period, however many hosts call it. The rest get None."""
     pattern, period = lock(name, backend=backend), to_period(per, "per")
+    pattern.may_ride = False  # It must outlast a rollback, until that is recorded.
 
     def decorate(job: Any) -> Any:
+        if getattr(job, "distlock_job", None) == name:
+            raise TypeError(
+                f"Job {name!r} has @once twice, and the outer would use up each of the"
+                " inner's periods. For a second store, make the inner one @lock."
+            )
         names, site = filler(pattern.names, job), defining_site(job)
 
         def guard(args: Any, kwargs: Any) -> lock:
-            return pattern.filled(names(*args, **kwargs), site).at_once()
+            block = pattern.filled(names(*args, **kwargs), site).at_once()
+            refuse_enclosing_job(get_backend(backend).prefix, block.names[0])
+            return block
 
         @functools.wraps(job)
         def run_once(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
                 try:
-                    run = Run(stack.enter_context(guard(args, kwargs)), period)
+                    held = stack.enter_context(guard(args, kwargs))
                 except LockTimeout:
                     return None
+                run = Run(held, period)
                 if not run.begin(retry_failed=retry_failed):
                     return None
                 stack.push(lambda kind, *_: run.end(succeeded=kind is None))
@@ -57,17 +67,18 @@ def once(
         async def arun_once(*args: Any, **kwargs: Any) -> Any:
             async with AsyncExitStack() as stack:
                 try:
-                    run = Run(
-                        await stack.enter_async_context(guard(args, kwargs)), period
-                    )
+                    held = await stack.enter_async_context(guard(args, kwargs))
                 except LockTimeout:
                     return None
+                run = Run(held, period)
                 if not await sync_to_async(run.begin)(retry_failed=retry_failed):
                     return None
                 end = sync_to_async(run.end)
                 stack.push_async_exit(lambda kind, *_: end(succeeded=kind is None))
                 return await job(*args, **kwargs)
 
-        return arun_once if iscoroutinefunction(job) else run_once
+        wrapper = arun_once if iscoroutinefunction(job) else run_once
+        vars(wrapper)["distlock_job"] = name
+        return wrapper
 
     return decorate

@@ -6,10 +6,10 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from django_distlock.clock import monotonic
 from django_distlock.core.held import Held
 from django_distlock.jobs import watchdog
 
@@ -17,7 +17,9 @@ PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 HEARTBEAT = 0.05
 
 
-def supervise(command: Sequence[str], held: Held, grace: float) -> int:
+def supervise(
+    command: Sequence[str], env: Mapping[str, str], held: Held, grace: float
+) -> int:
     """Return the program's exit code as a shell would report it."""
     program, early = None, []
 
@@ -29,12 +31,12 @@ def supervise(command: Sequence[str], held: Held, grace: float) -> int:
 
     with _watchdog() as vouch, _handling(pass_on):
         # A session of its own makes it, and its children, one process group.
-        program = subprocess.Popen(command, start_new_session=True)
+        program = subprocess.Popen(command, env=env, start_new_session=True)
         for number in early:
             pass_on(number)
         while program.returncode is None and not held.lost:
             expires = min(claim.expires for claim in held.claims.values())
-            vouch(program.pid, expires - time.monotonic())
+            vouch(program.pid, expires - monotonic())
             with suppress(subprocess.TimeoutExpired):
                 program.wait(HEARTBEAT)
         if held.lost:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from django.db import Error, connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.core.held import Held
+from django_distlock.db.transactions import transaction_of
+from django_distlock.exceptions import Deadlock, LockError
 from django_distlock.keys import digest
 from django_distlock.logs import logger
 from django_distlock.process import this_process
@@ -15,6 +21,22 @@ from django_distlock.process import this_process
 #: The part of a period after which the next may start. Hosts that are a tenth
 #: apart ask for one period by 0.1, and for the next no sooner than 0.9.
 DUE = 0.8
+#: In the environment of a program under ``distlock_run``: the key of its job.
+ENCLOSING_JOB = "DISTLOCK_JOB"
+
+
+def job_key(prefix: str, name: str) -> str:
+    return digest(prefix, name, b"job").hex()
+
+
+def refuse_enclosing_job(prefix: str, name: str) -> None:
+    """Raise rather than skip every time, behind a run that is said to succeed."""
+    if os.environ.get(ENCLOSING_JOB) == job_key(prefix, name):
+        raise Deadlock(
+            f"Job {name!r} can never run here, as distlock_run started this program"
+            " under the same name. Use @once or distlock_run, or give them two names.",
+            name=name,
+        )
 
 
 class Run:
@@ -27,60 +49,79 @@ class Run:
         self.held = held
         self.period = round(per * 1e6)
         self.clock = Clock()
-        self.key = digest(held.store.backend.prefix, held.names[0], b"job").hex()
+        self.key = job_key(held.store.backend.prefix, held.names[0])
         self.jobs: Any = Job.objects.using(router.db_for_write(Job))
-        self.started: int | None = None
+        #: The start of the run before this one, and what this one has written.
+        self.previous = 0
+        self.record: dict[str, Any] = {}
+
+    @property
+    def connection(self) -> BaseDatabaseWrapper:
+        return connections[self.jobs.db]  # It differs from thread to thread.
 
     def begin(self, *, retry_failed: bool, force: bool = False) -> bool:
         """Record the start of a run, and return True, if one is due."""
         row = self.jobs.filter(pk=self.key).annotate(now=self.clock)
         if (job := row.first()) is None:
-            new = self.jobs.model(
-                pk=self.key, name=json.dumps(self.held.names[0]), started=0, pid=0
-            )
-            self.jobs.bulk_create([new], ignore_conflicts=True)
+            self._add_row()
             job = row.get()
         due = job.now >= job.anchor + DUE * self.period
         # "Running" is a run that died: it would still hold the lock otherwise.
         again = retry_failed and job.outcome != job.SUCCEEDED
         if not (due or again or force or not self.period):
             return False
-        schedule = {}
+        self.previous = job.started
+        self.record = {
+            "started": max(job.now, job.started + 1),
+            "backend": self.held.options.backend,
+            "host": this_process.host,
+            "pid": this_process.pid,
+        }
         if due and self.period and not force:
             # A full period on, so that calling more often cannot run it more often.
-            schedule = {
-                "anchor": max(job.anchor + self.period, job.now),
-                "period": self.period,
-            }
-        # Conditional, so that even two who both think they hold the lock run once.
-        won = self.jobs.filter(pk=self.key, started=job.started).update(
-            started=max(job.now, job.started + 1),
-            finished=None,
-            outcome=job.RUNNING,
-            backend=self.held.options.backend,
-            host=this_process.host,
-            pid=this_process.pid,
-            **schedule,
-        )
-        self.started = max(job.now, job.started + 1)
-        return bool(won)
+            self.record["anchor"] = max(job.anchor + self.period, job.now)
+            self.record["period"] = self.period
+        return self._write(finished=None, outcome=job.RUNNING)
 
     def end(self, *, succeeded: bool) -> None:
-        model = self.jobs.model
+        model, connection = self.jobs.model, self.connection
         outcome = model.SUCCEEDED if succeeded and not self.held.lost else model.FAILED
-        mine = self.jobs.filter(pk=self.key, started=self.started)
-        connection = connections[mine.db]
-        try:
-            if (
-                not connection.in_atomic_block
-                and connection.connection
-                and not connection.is_usable()
-            ):
+        mine = self.jobs.filter(pk=self.key, started=self.record["started"])
+        with self._quietly():
+            idle = connection.connection and not connection.in_atomic_block
+            if idle and not connection.is_usable():
                 connection.close()  # A long job may outlast its connection.
+            mine.update(finished=self.clock, outcome=outcome)
+
+    def _add_row(self) -> None:
+        name = json.dumps(self.held.names[0])
+        new = self.jobs.model(pk=self.key, name=name, started=0, pid=0)
+        self.jobs.bulk_create([new], ignore_conflicts=True)
+
+    def _write(self, **state: object) -> bool:
+        # Conditional, so that even two who both think they hold the lock run once.
+        unchanged = self.jobs.filter(pk=self.key, started=self.previous)
+        won = bool(unchanged.update(**self.record, **state))
+        if won and (transaction := transaction_of(self.connection)).can_commit():
+            transaction.on_rollback(self._rolled_back)
+        return won
+
+    def _rolled_back(self) -> None:
+        """The caller's rollback has taken the record along, but the job did run."""
+        with self._quietly():
+            try:
+                self._add_row()
+                self._write(finished=self.clock, outcome=self.jobs.model.FAILED)
+            finally:
+                if not self.connection.in_atomic_block:
+                    self.connection.commit()
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """Write, but never take the place of the job's own result or exception."""
+        try:
             with self.held.unguarded():
-                mine.update(finished=self.clock, outcome=outcome)
-        except Error as error:
-            # It must not take the place of the job's own result or exception.
-            logger.warning(
-                "The end of job %r was not recorded: %s", self.held.names[0], error
-            )
+                yield
+        except (Error, LockError) as error:
+            name = self.held.names[0]
+            logger.warning("The end of job %r was not recorded: %s", name, error)

@@ -30,5 +30,10 @@ class LockCommand(BaseCommand):
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
             return super().execute(*args, **options)
-        except (BackendUnavailable, DatabaseError, ImproperlyConfigured) as error:
+        except (BackendUnavailable, ImproperlyConfigured) as error:
             raise CommandError(printable(error), returncode=self.unavailable) from error
+        except DatabaseError as error:
+            problem = printable(str(error).partition("\n")[0].rstrip("."))
+            if "django_distlock_" in problem:
+                problem += ". Has migrate been run?"
+            raise CommandError(problem, returncode=self.unavailable) from error

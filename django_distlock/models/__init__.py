@@ -2,8 +2,9 @@
 
 from django_distlock.models import tables as tables
 from django_distlock.models.fields import VersionField
+from django_distlock.models.managers import LockingManager
 from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
-from django_distlock.models.querysets import LockingManager, LockingQuerySet
+from django_distlock.models.querysets import LockingQuerySet
 
 __all__ = [
     "BalanceMixin",

@@ -1,4 +1,4 @@
-"""The checks of ``save()``, for many rows at once."""
+"""What ``save()`` does for versions and counters, for many rows at once."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from django.db.models import Field, Model, QuerySet
+from django.db.models import F, Field, Model, QuerySet
 
 from django_distlock.batches import batches
 from django_distlock.db.waits import writing
-from django_distlock.models.fields import counter_fields, version_field
+from django_distlock.models.fields import VersionField, counter_fields, version_field
 from django_distlock.models.memory import (
     Checkpoint,
     Expected,
@@ -18,8 +18,8 @@ from django_distlock.models.memory import (
     remember_counts,
     seen_version,
 )
+from django_distlock.models.rows import read_locked
 from django_distlock.models.saving import conflict
-from django_distlock.models.strategies import for_update
 
 
 @contextmanager
@@ -33,25 +33,7 @@ def checked(
     before = [{f.attname: getattr(obj, f.attname) for f in guarded} for obj in objs]
     try:
         with writing(rows.db, rows.model._meta.label):
-            stored = _lock(rows, objs, guarded) if guarded else {}
-            writes = []
-            for obj in objs if guarded else ():
-                found = stored.get(_key(obj))
-                changed, unchanged = changed_counts(obj, counters)
-                expected: Expected = (
-                    {version: seen_version(obj, version)} if version else {}
-                )
-                expected |= changed
-                if expected and (
-                    found is None
-                    or any(found[f.attname] != expected[f] for f in expected)
-                ):
-                    raise conflict(obj, expected, found)
-                # One statement writes a column for all rows, so write what is there.
-                values = {f.attname: found[f.attname] for f in unchanged if found}
-                if version:
-                    values[version.attname] = expected[version] + 1
-                writes.append((obj, values))
+            writes = _plan(rows, objs, version, counters) if guarded else []
             for obj, values in writes:
                 Checkpoint(obj).restore_on_rollback(rows.db)
                 vars(obj).update(values)
@@ -64,20 +46,39 @@ def checked(
         remember_counts(obj, counters)
 
 
+def _plan(
+    rows: QuerySet[Any],
+    objs: Sequence[Model],
+    version: VersionField | None,
+    counters: list[Field[Any, Any]],
+) -> list[tuple[Model, dict[str, Any]]]:
+    """Return what each object has to write, or raise for the first that is stale."""
+    names = [field.attname for field in (version, *counters) if field]
+    stored, writes = read_locked(rows, set(map(_key, objs)), names), []
+    for obj in objs:
+        found = stored.get(_key(obj))
+        changed, unchanged = changed_counts(obj, counters)
+        expected: Expected = {version: seen_version(obj, version)} if version else {}
+        expected |= changed
+        if any(not found or found[f.attname] != expected[f] for f in expected):
+            raise conflict(obj, expected, found)
+        # One statement writes a column for all rows, so write what is there.
+        values = {field.attname: found[field.attname] for field in unchanged if found}
+        if version:
+            values[version.attname] = expected[version] + 1
+        writes.append((obj, values))
+    return writes
+
+
 def _key(obj: Model) -> Any:
     return obj.pk if obj._meta.is_composite_pk else obj._meta.pk.to_python(obj.pk)
 
 
-def _lock(
-    rows: QuerySet[Any], objs: Sequence[Model], fields: list[Field[Any, Any]]
-) -> dict[Any, dict[str, Any]]:
-    keys = sorted({_key(obj) for obj in objs})
-    order = [field.attname for field in rows.model._meta.pk_fields]
-    locking = for_update(rows.order_by(*order)).values(
-        "pk", *(f.attname for f in fields)
-    )
-    return {
-        row["pk"]: row
-        for batch in batches(keys)
-        for row in locking.filter(pk__in=batch)
-    }
+def bump(rows: QuerySet[Any], objs: Sequence[Model], version: VersionField) -> None:
+    """Raise versions unchecked. A current copy stays current, and a stale one stale."""
+    for batch in batches(sorted(set(map(_key, objs)))):
+        rows.filter(pk__in=batch).update(**{version.name: F(version.name) + 1})
+    for obj in {id(obj): obj for obj in objs}.values():
+        if version.attname in vars(obj):
+            Checkpoint(obj).restore_on_rollback(rows.db)
+            vars(obj)[version.attname] += 1

@@ -27,16 +27,12 @@ def guard_column(field: Any) -> None:
     if not field.get_internal_type().startswith("Positive"):  # Those have a check.
         name = truncate_name(f"{meta.db_table}_{field.column}_gte_0", 60)
         condition = models.Q(**{f"{field.name}__gte": 0})
-        add_constraint(
-            field.model, models.CheckConstraint(condition=condition, name=name)
-        )
+        constraint = models.CheckConstraint(condition=condition, name=name)
+        add_constraint(field.model, constraint)
         field.validators = [MinValueValidator(0), *field.validators]
     usual = type(field)
-    plain = (
-        forms.DecimalField
-        if isinstance(field, models.DecimalField)
-        else forms.IntegerField
-    )
+    decimal = isinstance(field, models.DecimalField)
+    plain = forms.DecimalField if decimal else forms.IntegerField
 
     def pre_save(instance: models.Model, add: bool) -> Any:
         if add:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from decimal import Context, Decimal, InvalidOperation
+from collections.abc import Mapping
+from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -15,16 +16,16 @@ from django_distlock.batches import batches
 from django_distlock.db.raw import run_raw
 from django_distlock.db.waits import writing
 from django_distlock.exceptions import Insufficient, Shortage
+from django_distlock.models.amounts import Amount, add, negate, round_exactly, to_amount
 from django_distlock.models.memory import remember_counts
+from django_distlock.models.rows import read_locked
 
 #: SQLite keeps decimals as floats, which are exact to this many digits.
 SQLITE_DIGITS = 15
 MAX_NAMED = 5
 
-Amount = int | Decimal
 
-
-class Column:
+class Counter:
     """One model's counter column."""
 
     def __init__(
@@ -38,25 +39,7 @@ class Column:
         self.places: int = getattr(self.field, "decimal_places", 0)
 
     def amount(self, value: object) -> Amount:
-        """Return a positive amount that the column can hold exactly."""
-        if type(value) is int and 0 < value < 2**63:
-            return value
-        if isinstance(value, bool) or not isinstance(value, int | Decimal | str):
-            kinds = "a Decimal, an int or text" if self.decimal else "an int"
-            raise TypeError(f"An amount must be {kinds}, not {value!r}.")
-        try:
-            number = Decimal(value)
-        except InvalidOperation:
-            raise ValueError(f"{value!r} is not an amount.") from None
-        if not number.is_finite() or number <= 0:
-            raise ValueError(f"An amount must be more than zero, not {value!r}.")
-        if number.adjusted() >= (self.field.max_digits if self.decimal else 19):
-            raise ValueError(f"{value!r} is more than {self.field} can hold.")
-        if number != round_exactly(number, self.places):
-            raise ValueError(
-                f"{value!r} is finer than the {self.places} places of {self.field}."
-            )
-        return round_exactly(number, self.places) if self.decimal else int(number)
+        return to_amount(value, self.field)
 
     def key(self, row: object) -> Any:
         """Return the primary key of a saved instance, or a key as the field has it."""
@@ -75,14 +58,13 @@ class Column:
 
     def change(self, instance: Model, delta: Amount) -> None:
         """Add to one row in one conditional UPDATE."""
-        pk, using = (
-            self.key(instance),
-            router.db_for_write(self.model, instance=instance),
-        )
+        pk = self.key(instance)
+        using = router.db_for_write(self.model, instance=instance)
         connection = connections[using]
         value = self._update(connection, pk, delta)
         if value is None:
-            self._verify(connection, {pk: delta}, self._read(using, [pk], lock=False))
+            row = self._rows(using).filter(pk=pk).values_list("pk", self.field.attname)
+            self._verify(connection, {pk: delta}, dict(row))
             # It has become possible since. Under a lock, the answer will stand.
             value = self.change_many(using, {pk: delta})[pk]
         self.show(instance, value)
@@ -91,13 +73,12 @@ class Column:
         self, using: str, deltas: Mapping[Any, Amount]
     ) -> dict[Any, Amount]:
         """Add to several rows, all or none, and return their new values."""
-        connection, keys = connections[using], sorted(deltas)
+        connection, name = connections[using], self.field.attname
         with writing(using, self.table.label):
-            found: dict[Any, Amount] = {}
-            for batch in batches(keys):
-                found |= self._read(using, batch, lock=True)
+            rows = read_locked(self._rows(using), deltas, [name])
+            found = {pk: row[name] for pk, row in rows.items()}
             values = self._verify(connection, deltas, found)
-            for batch in batches(keys):
+            for batch in batches(sorted(values)):
                 self._store(connection, {pk: values[pk] for pk in batch})
         return values
 
@@ -143,25 +124,12 @@ class Column:
                 row = next(iter(cursor.fetchall()), None)
         if not row:
             return None
-        return (
-            round_exactly(Decimal(str(row[0])), self.places)
-            if self.decimal
-            else int(row[0])
-        )
+        if self.decimal:
+            return round_exactly(Decimal(str(row[0])), self.places)
+        return int(row[0])
 
-    def _read(
-        self, using: str, keys: Sequence[Any], *, lock: bool
-    ) -> dict[Any, Amount]:
-        rows: QuerySet[Any] = QuerySet(self.field.model, using=using).filter(
-            pk__in=keys
-        )
-        if lock:
-            # In key order, so that two baskets cannot deadlock.
-            no_key = connections[using].features.has_select_for_no_key_update
-            rows = rows.order_by(self.table.pk.attname).select_for_update(no_key=no_key)
-        return {
-            pk: value or 0 for pk, value in rows.values_list("pk", self.field.attname)
-        }
+    def _rows(self, using: str) -> QuerySet[Any]:
+        return QuerySet(self.field.model, using=using)
 
     def _verify(
         self,
@@ -198,9 +166,7 @@ class Column:
     ) -> None:
         table, column, key = self._names(connection)
         keys = [self.table.pk.get_db_prep_value(pk, connection) for pk in values]
-        pairs = [
-            item for pair in zip(keys, values.values(), strict=True) for item in pair
-        ]
+        pairs = chain.from_iterable(zip(keys, values.values(), strict=True))
         cases, marks = " WHEN %s THEN %s" * len(keys), ", ".join(["%s"] * len(keys))
         with connection.cursor() as cursor:
             cursor.execute(
@@ -208,21 +174,3 @@ class Column:
                 f" WHERE {key} IN ({marks})",
                 [*pairs, *keys],
             )
-
-
-# Decimal's operators round to the thread's precision, 28 digits at best.
-EXACT = Context(prec=1000)
-
-
-def round_exactly(number: Decimal, places: int) -> Decimal:
-    return number.quantize(Decimal((0, (1,), -places)), context=EXACT)
-
-
-def add(one: Amount, other: Amount) -> Amount:
-    if isinstance(one, int) and isinstance(other, int):
-        return one + other
-    return EXACT.add(one, other)
-
-
-def negate(amount: Amount) -> Amount:
-    return -amount if isinstance(amount, int) else amount.copy_negate()

@@ -21,16 +21,13 @@ class VersionField(BigIntegerField):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # 0 marks an object that has never been saved.
         kwargs.setdefault("default", 0)
+        kwargs.setdefault("db_default", 0)  # For old code's INSERTs, during a deploy.
         super().__init__(*args, **kwargs)
 
     def deconstruct(self) -> Any:
         name, path, args, kwargs = super().deconstruct()
-        return (
-            name,
-            path.replace("models.fields.VersionField", "models.VersionField"),
-            args,
-            kwargs,
-        )
+        path = path.replace("models.fields.VersionField", "models.VersionField")
+        return name, path, args, kwargs
 
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         if add and not getattr(model_instance, self.attname):
@@ -38,25 +35,14 @@ class VersionField(BigIntegerField):
         return vars(model_instance).get(self.attname)
 
     def formfield(self, *args: Any, **kwargs: Any) -> Any:
-        return VersionFormField(
-            attname=self.attname, label=kwargs.get("label", self.verbose_name)
-        )
+        label = kwargs.get("label", self.verbose_name)
+        return VersionFormField(attname=self.attname, label=label)
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         messages = super().check(**kwargs)
         if self.null or version_field(self.model) is not self:
             problem = "A model can have one VersionField, and it cannot be null."
             messages.append(checks.Error(problem, obj=self, id="distlock.E003"))
-        if not hasattr(self.model._default_manager.all(), "locked"):
-            messages.append(
-                checks.Warning(
-                    "update() and bulk_update() will not raise this version.",
-                    hint="Make the default manager a LockingManager, or its queryset"
-                    " a LockingQuerySet.",
-                    obj=self,
-                    id="distlock.W008",
-                )
-            )
         return messages
 
 

@@ -10,15 +10,12 @@ from django.db import connections
 from django.db.models import Field, Model
 from django.db.models.query_utils import DeferredAttribute
 
+from django_distlock.db.private import notes
 from django_distlock.db.transactions import transaction_of
 from django_distlock.models.fields import version_field
 
 #: The values that a row must still have.
 Expected = dict["Field[Any, Any]", Any]
-
-
-def notes(instance: Model) -> dict[str, Any]:
-    return vars(instance._state)
 
 
 def remember_counts(instance: Model, fields: Iterable[Field[Any, Any]]) -> None:
@@ -85,10 +82,9 @@ class Checkpoint:
             "adding": instance._state.adding,
             "counts": notes(instance).get("counts", {}),
         }
-        version = version_field(type(instance))
-        self._values = (
-            {version.attname: getattr(instance, version.attname)} if version else {}
-        )
+        self._values = {}
+        if version := version_field(type(instance)):
+            self._values[version.attname] = getattr(instance, version.attname)
 
     def restore(self) -> None:
         if (instance := self._instance()) is not None:

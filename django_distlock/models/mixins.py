@@ -13,12 +13,14 @@ from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
+from django_distlock.db.private import replace_automatic_manager
 from django_distlock.exceptions import InsufficientFunds, InsufficientStock
+from django_distlock.models.amounts import Amount, add, negate
 from django_distlock.models.columns import guard_column
-from django_distlock.models.counters import Amount, Column, add, negate
+from django_distlock.models.counters import Counter
 from django_distlock.models.fields import VersionField, counter_fields
+from django_distlock.models.managers import LockingManager
 from django_distlock.models.memory import remember_counts
-from django_distlock.models.querysets import LockingManager
 from django_distlock.models.saving import guard
 
 if TYPE_CHECKING:
@@ -55,9 +57,8 @@ class Counted(models.Model):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for usual in "stock", "balance":
-            if vars(cls).get(f"{usual}_field", usual) != usual and usual not in vars(
-                cls
-            ):
+            renamed = vars(cls).get(f"{usual}_field", usual) != usual
+            if renamed and usual not in vars(cls):
                 setattr(cls, usual, None)  # Django's way to drop an inherited field.
 
 
@@ -66,10 +67,10 @@ class StockMixin(Counted):
 
     #: Name a column of your own here, and ``stock`` is left out.
     stock_field: ClassVar[str] = "stock"
-    _stock: ClassVar[Column]
+    _stock: ClassVar[Counter]
 
     stock: models.PositiveBigIntegerField[int, int] = models.PositiveBigIntegerField(
-        _("stock"), default=0
+        _("stock"), default=0, db_default=0
     )
 
     if not TYPE_CHECKING:
@@ -117,10 +118,14 @@ class BalanceMixin(Counted):
 
     #: Name a column of your own here, and ``balance`` is left out.
     balance_field: ClassVar[str] = "balance"
-    _balance: ClassVar[Column]
+    _balance: ClassVar[Counter]
 
     balance: models.DecimalField[Money, Decimal] = models.DecimalField(
-        _("balance"), max_digits=15, decimal_places=2, default=Decimal(0)
+        _("balance"),
+        max_digits=15,
+        decimal_places=2,
+        default=Decimal(0),
+        db_default=Decimal(0),
     )
 
     if not TYPE_CHECKING:
@@ -140,11 +145,8 @@ class BalanceMixin(Counted):
         counter, using = self._balance, router.db_for_write(type(self), instance=self)
         if not isinstance(other, BalanceMixin):
             raise TypeError(f"Cannot transfer to {other!r}, which has no balance.")
-        source, target, moved = (
-            counter.key(self),
-            counter.key(other),
-            counter.amount(amount),
-        )
+        source, target = counter.key(self), counter.key(other)
+        moved = counter.amount(amount)
         if source == target:
             raise ValueError("Cannot transfer from a row to itself.")
         if router.db_for_write(type(other), instance=other) != using:
@@ -167,14 +169,15 @@ class BalanceMixin(Counted):
 def _prepare_counters(sender: Any, **kwargs: Any) -> None:
     counters = []
     if issubclass(sender, StockMixin):
-        sender._stock = Column(sender, sender.stock_field, InsufficientStock)
+        sender._stock = Counter(sender, sender.stock_field, InsufficientStock)
         counters.append(sender._stock.field)
     if issubclass(sender, BalanceMixin):
-        sender._balance = Column(sender, sender.balance_field, InsufficientFunds)
+        sender._balance = Counter(sender, sender.balance_field, InsufficientFunds)
         counters.append(sender._balance.field)
     if counters:
         sender._distlock_counters = counters
         guard(sender)
+        replace_automatic_manager(sender, LockingManager())
     for field in counters:
         if field.model is sender:
             guard_column(field)

@@ -1,9 +1,9 @@
-"""``LockingQuerySet`` and ``LockingManager``."""
+"""``LockingQuerySet``."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -15,7 +15,7 @@ from django_distlock.db import private
 from django_distlock.db.waits import writing
 from django_distlock.models import bulk, strategies
 from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.memory import Checkpoint
+from django_distlock.models.rows import for_update, in_key_order
 from django_distlock.models.strategies import OPTIMISTIC, PESSIMISTIC
 from django_distlock.retries import Try, retry
 
@@ -26,6 +26,8 @@ M = TypeVar("M", bound=models.Model)
 
 #: ``modify()`` queues for the row after some optimistic tries, so as not to starve.
 OPTIMISTIC_TRIES, TRIES = 3, 12
+#: Where a manager notes its strategy on a query.
+STRATEGY = "distlock_strategy"
 
 
 class LockingQuerySet(models.QuerySet[M]):
@@ -72,7 +74,7 @@ class LockingQuerySet(models.QuerySet[M]):
         """
         rows, strategy = self._on_primary(), self._strategy(strategy)
         if not rows.query.is_sliced:
-            rows = rows.order_by(*(f.attname for f in self.model._meta.pk_fields))
+            rows = in_key_order(rows)
         with (
             strategies.hold(
                 rows, list, strategy, timeout, shared=shared, skip_locked=skip_locked
@@ -109,9 +111,17 @@ class LockingQuerySet(models.QuerySet[M]):
         return retry(attempt, TRIES, private.for_writing(self))
 
     async def amodify(
-        self, change: Callable[[M], object], /, *conditions: Q, **options: Any
+        self,
+        change: Callable[[M], object],
+        /,
+        *conditions: Q,
+        strategy: str | None = None,
+        timeout: Timeout = Unset.TIMEOUT,
+        **lookups: Any,
     ) -> M:
-        return await sync_to_async(self.modify)(change, *conditions, **options)
+        return await sync_to_async(self.modify)(
+            change, *conditions, strategy=strategy, timeout=timeout, **lookups
+        )
 
     def select_for_share(
         self, nowait: bool = False, skip_locked: bool = False, of: Sequence[str] = ()
@@ -133,12 +143,9 @@ class LockingQuerySet(models.QuerySet[M]):
         if version.model is self.model._meta.concrete_model:
             return super().update(**kwargs)
         # To update two tables Django first reads the keys, and so drops the filter.
-        using = private.for_writing(self)
-        with writing(using, self.model._meta.label):
-            rows = LockingQuerySet[M](self.model, using=using).filter(
-                pk__in=self.values("pk")
-            )
-            list(strategies.for_update(rows.order_by("pk")).values("pk", version.name))
+        with writing(private.for_writing(self), self.model._meta.label):
+            rows = self._everything().filter(pk__in=self.values("pk"))
+            list(for_update(in_key_order(rows)).values("pk", version.name))
             return super().update(**kwargs)
 
     def bulk_update(
@@ -166,11 +173,14 @@ class LockingQuerySet(models.QuerySet[M]):
         return self
 
     def _strategy(self, asked: str | None) -> str:
-        usual = getattr(self.query, "distlock_strategy", PESSIMISTIC)
+        usual = private.query_notes(self).get(STRATEGY, PESSIMISTIC)
         return strategies.choose(self.model, asked, usual)
 
     def _on_primary(self) -> Self:
         return self.using(private.for_writing(self))
+
+    def _everything(self) -> LockingQuerySet[M]:
+        return LockingQuerySet(self.model, using=private.for_writing(self))
 
     @contextmanager
     def _bumping(self, found: list[M], strategy: str, wanted: bool) -> Iterator[None]:
@@ -188,51 +198,7 @@ class LockingQuerySet(models.QuerySet[M]):
             for row, seen in before
             if row.pk is not None and getattr(row, version.attname) == seen
         ]
-        everything = LockingQuerySet[M](self.model, using=private.for_writing(self))
         if strategy == OPTIMISTIC:
-            everything.bulk_update(unsaved, [version.name])
-            return
-        everything.filter(pk__in=[row.pk for row in unsaved]).update(
-            **{version.name: F(version.name) + 1}
-        )
-        for row in unsaved:
-            Checkpoint(row).restore_on_rollback(everything.db)
-            vars(row)[version.attname] += 1
-
-
-if TYPE_CHECKING:
-    # What from_queryset() makes, spelled out for type checkers.
-    class _Manager(models.Manager[M]):
-        def locked(
-            self, *conditions: Q, **options: Any
-        ) -> AbstractContextManager[M]: ...
-        def locked_all(self, **options: Any) -> AbstractContextManager[list[M]]: ...
-        def modify(
-            self, change: Callable[[M], object], /, *conditions: Q, **options: Any
-        ) -> M: ...
-        async def amodify(
-            self, change: Callable[[M], object], /, *conditions: Q, **options: Any
-        ) -> M: ...
-        def select_for_share(self, **options: Any) -> LockingQuerySet[M]: ...
-        def all(self) -> LockingQuerySet[M]: ...
-        def filter(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
-        def exclude(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
-
-else:
-    _Manager = models.Manager.from_queryset(LockingQuerySet)
-
-
-class LockingManager(_Manager[M]):
-    def __init__(self, strategy: str | None = None) -> None:
-        super().__init__()
-        self.strategy = strategy
-
-    def get_queryset(self) -> Any:
-        rows = super().get_queryset()
-        # Related managers subclass the default one, without its arguments.
-        usual = self.model._default_manager if hasattr(self, "instance") else self
-        if strategy := getattr(usual, "strategy", None):
-            vars(rows.query)["distlock_strategy"] = (
-                strategy  # A query's clones keep it.
-            )
-        return rows
+            self._everything().bulk_update(unsaved, [version.name])
+        else:
+            bulk.bump(self._everything(), unsaved, version)

@@ -12,14 +12,13 @@ from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
 from django_distlock.db import private
-from django_distlock.db.private import Assignments, Update
+from django_distlock.db.private import Assignments, Update, notes
 from django_distlock.exceptions import VersionConflict
 from django_distlock.models.fields import counter_fields, version_field
 from django_distlock.models.memory import (
     Checkpoint,
     Expected,
     changed_counts,
-    notes,
     remember_counts,
     seen_version,
 )
@@ -50,9 +49,8 @@ def conflict(
 
 def _diagnose(instance: Model, using: str, expected: Expected) -> VersionConflict:
     row: QuerySet[Any] = QuerySet(type(instance), using=using).filter(pk=instance.pk)
-    return conflict(
-        instance, expected, row.values(*(f.attname for f in expected)).first()
-    )
+    found = row.values(*(field.attname for field in expected)).first()
+    return conflict(instance, expected, found)
 
 
 class _Save:
@@ -79,9 +77,7 @@ class _Save:
         if not self.new:
             changed, unchanged = changed_counts(instance, counters)
             expected |= changed
-            values = {
-                field: values[field] for field in values if field not in unchanged
-            }
+            values = {f: value for f, value in values.items() if f not in unchanged}
         matching = rows.filter(**{f.attname: value for f, value in expected.items()})
         if version and self.new and not self.seen:
             matching = rows.none()  # It has seen no version, not even 0.
@@ -103,11 +99,8 @@ def _save_base(original: Callable[..., None], instance: Model, **options: Any) -
         return original(**options)
     using = options.get("using") or _database(instance)
     state = notes(instance)
-    outer, save, before = (
-        state.get("save"),
-        _Save(instance, using),
-        Checkpoint(instance),
-    )
+    outer, save = state.get("save"), _Save(instance, using)
+    before = Checkpoint(instance)
     several_tables = bool(instance._meta.concrete_model._meta.parents)  # type: ignore[union-attr]
     state["save"] = save
     before.restore_on_rollback(using)
@@ -176,9 +169,8 @@ def _refresh(
     if names is None:
         notes(instance).pop("late_version", None)
     elif version.attname not in before:
-        notes(instance)["late_version"] = vars(instance).get(
-            version.attname, "deferred"
-        )
+        late = vars(instance).get(version.attname, "deferred")
+        notes(instance)["late_version"] = late
     elif version.name not in names:
         # Reading one field afresh does not make the others current.
         setattr(instance, version.attname, before[version.attname])

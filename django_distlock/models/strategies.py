@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from time import monotonic
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, transaction
+from django.db import transaction
 from django.db.models import Model, QuerySet
 
+from django_distlock.clock import monotonic
 from django_distlock.conf import configured_backends, read_config
 from django_distlock.core.atomic import atomic_lock
 from django_distlock.core.names import MAX_NAMES
@@ -21,6 +21,7 @@ from django_distlock.db.waits import row_wait, writing
 from django_distlock.durations import to_timeout
 from django_distlock.exceptions import UnknownBackend
 from django_distlock.models.fields import version_field
+from django_distlock.models.rows import for_update
 
 PESSIMISTIC, OPTIMISTIC = "pessimistic", "optimistic"
 
@@ -41,9 +42,7 @@ def choose(model: type[Model], asked: str | None, usual: str) -> str:
     if asked is None:
         strategies = configured_strategies()
         labels = (m._meta.label_lower for m in (model, model._meta.concrete_model) if m)
-        asked = next(
-            (strategies[label] for label in labels if label in strategies), usual
-        )
+        asked = next((strategies[key] for key in labels if key in strategies), usual)
     name = str(asked).strip()
     strategy = name.lower()
     if strategy == OPTIMISTIC and not version_field(model):
@@ -74,11 +73,9 @@ def hold(
     """Yield ``fetch(rows)`` in a transaction. ``pk`` is the one row's, if known."""
     using, label = rows.db, rows.model._meta.label
     alias = "default" if strategy in {PESSIMISTIC, OPTIMISTIC} else strategy
-    seconds = (
-        read_config(alias).timeout
-        if isinstance(timeout, Unset)
-        else to_timeout(timeout)
-    )
+    if timeout is Unset.TIMEOUT:
+        timeout = read_config(alias).timeout
+    seconds = to_timeout(timeout)
     if strategy == OPTIMISTIC:
         if skip_locked:
             raise ValueError("skip_locked needs a strategy that locks rows.")
@@ -94,27 +91,12 @@ def hold(
         )
     with queue, writing(using, label, max(0, deadline - monotonic())):
         left = max(0, deadline - monotonic())
-        rows = for_update(
-            rows, skip_locked=skip_locked, nowait=not (left or skip_locked)
-        )
+        nowait = not (left or skip_locked)
+        rows = for_update(rows, skip_locked=skip_locked, nowait=nowait)
         set_sharing(rows, shared)
         with row_wait(using, label, left):
             found = fetch(rows)
         yield found
-
-
-def for_update(rows: QuerySet[Any], **options: bool) -> QuerySet[Any]:
-    """Lock the model's own tables and, where the database allows, no joined ones."""
-    if connections[rows.db].features.has_select_for_update_of:
-        own = ["self", *_parent_links(rows.model._meta.concrete_model)]
-        return rows.select_for_update(of=own, **options)
-    return rows.select_for_update(**options)  # type: ignore[arg-type]
-
-
-def _parent_links(model: Any, path: str = "") -> Iterator[str]:
-    for parent, link in model._meta.parents.items():
-        yield path + link.name
-        yield from _parent_links(parent._meta.concrete_model, f"{path}{link.name}__")
 
 
 def _names(rows: QuerySet[Any], pk: object) -> list[str]:

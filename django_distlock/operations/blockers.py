@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 from django.db import connections
 
@@ -58,13 +57,10 @@ def databases_with_blockers() -> list[str]:
 def find_blockers(alias: str, patience: float) -> list[Blocker]:
     """Ask on a side connection, which raises ``OSError`` rather than hang."""
     wrapper = connections.create_connection(alias)
-    connect: Any = link_class(wrapper)
-    with closing(connect(wrapper, patience)) as link:
+    with closing(link_class(wrapper)(wrapper, patience)) as link:
         rows = link.transact([QUERIES[wrapper.vendor]], patience)
     blockers = [
-        Blocker(
-            alias, int(waiting), int(blocking), table, float(waited), float(age), state
-        )
-        for waiting, blocking, table, waited, age, state in rows
+        Blocker(alias, int(waiter), int(holder), table, float(wait), float(age), state)
+        for waiter, holder, table, wait, age, state in rows
     ]
     return sorted(blockers, key=lambda blocker: -blocker.waited)

@@ -44,6 +44,7 @@ def last_runs(
             job.outcome == Job.RUNNING
             and job.backend in listed
             and (job.backend, name) not in held
+            and vars(job)["now"] - job.started > 1e6  # Its lock has had time to show.
         )
         runs.append(
             JobStatus(
@@ -54,10 +55,7 @@ def last_runs(
                 seconds=job.finished and (job.finished - job.started) / 1e6,
                 host=job.host,
                 pid=job.pid,
-                # A claim may take a second to be listed.
-                outcome="interrupted"
-                if died and vars(job)["now"] - job.started > 1e6
-                else job.outcome,
+                outcome="interrupted" if died else job.outcome,
             )
         )
     return runs

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import wait
 from contextlib import closing
 from dataclasses import dataclass
 
 from django.db import connections
+from django.utils.translation import gettext as _
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.core.registry import get_backend
@@ -28,6 +29,19 @@ class Outcome:
     #: The databases that could not be asked.
     silent: list[str]
 
+    def warnings(self) -> Iterator[str]:
+        """Yield whatever may still keep the waiters waiting."""
+        for database, session in self.still_open:
+            yield _(
+                "An open transaction on database “%(database)s” (connection"
+                " %(session)s) still blocks the waiters. End the holder's process,"
+                " or that connection."
+            ) % {"database": database, "session": session or "?"}
+        for database in self.silent:
+            yield (
+                _("Database “%s” could not be asked for open transactions.") % database
+            )
+
 
 class Release:
     """The holders of a name at this moment, and what would go with them."""
@@ -46,7 +60,7 @@ class Release:
 
     def carry_out(self, shown: Collection[str]) -> Outcome:
         """Release the holders with these ids, and nobody who came after them."""
-        before, _ = self._fencing()
+        before = self._fencing()[0]
         released = [h for h in self.holders if h.id in shown and self.backend.force(h)]
         for holder in released:
             logger.warning("Lock %r was taken by force from %s.", self.name, holder.who)
@@ -55,9 +69,8 @@ class Release:
         return Outcome(released, sorted(before & after), silent)
 
     def _fencing(self) -> tuple[set[tuple[str, int]], list[str]]:
-        searches = {
-            alias: in_background(self._fenced_by, alias) for alias in connections
-        }
+        """Return the transactions that hold the name's fence, and silent aliases."""
+        searches = {a: in_background(self._fenced_by, a) for a in connections}
         wait(searches.values(), PATIENCE)
         answers = {
             a: s.result() for a, s in searches.items() if s.done() and not s.exception()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from concurrent.futures import Future, TimeoutError
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from time import monotonic
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error
 
+from django_distlock.clock import monotonic
 from django_distlock.conf import configured_backends, read_config
-from django_distlock.core.registry import get_backend
+from django_distlock.core.registry import get_store
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.operations.background import in_background
 from django_distlock.operations.blockers import (
@@ -74,9 +74,7 @@ class Report:
 def gather(
     backend: str | None = None, pattern: str | None = None, older_than: float = 0
 ) -> Report:
-    aliases = (
-        list(configured_backends()) if backend is None else [read_config(backend).alias]
-    )
+    aliases = configured_backends() if backend is None else [read_config(backend).alias]
     started = monotonic()
     probes = [_Probe(alias) for alias in aliases]
     searches = {
@@ -124,14 +122,13 @@ class _Probe:
         self.status = BackendStatus(alias)
         self._ping: Future[float] = Future()
         try:
-            backend = get_backend(alias)
+            store = get_store(alias)
         except ImproperlyConfigured as error:
             self._ping.set_exception(error)
             return
-        self.status.kind, self.status.location = (
-            type(backend).__name__,
-            backend.location,
-        )
+        backend = store.backend
+        self.status.kind = type(backend).__name__
+        self.status.location = backend.location
 
         def time_a_ping() -> float:
             backend.ping()  # The first may have to connect.
@@ -139,10 +136,8 @@ class _Probe:
             backend.ping()
             return monotonic() - sent
 
-        self._ping, self._listing = (
-            in_background(time_a_ping),
-            in_background(backend.records),
-        )
+        self._ping = in_background(time_a_ping)
+        self._listing = in_background(store.records)
 
     def records(self, started: float) -> list[LockRecord]:
         try:

@@ -112,9 +112,8 @@ def _moved_inside(api_class: Any, decorate: Callable[[Any], Any]) -> Iterator[No
         def initial(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
             waiting, method = _waiting.get() or [], request.method.lower()
             usual(self, request, *args, **kwargs)
-            while (
-                waiting and method in self.http_method_names and hasattr(self, method)
-            ):
+            handled = method in self.http_method_names and hasattr(self, method)
+            while handled and waiting:
                 setattr(self, method, waiting.pop()(getattr(self, method)))
 
         vars(initial)["distlock_hook"] = True

@@ -25,9 +25,8 @@ _BARE = re.compile(r"[!#-+\--~]*")  # Visible ASCII, but for quotes and commas.
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(
-        to_bytes(json.dumps(parts, sort_keys=True, default=_plain))
-    ).hexdigest()
+    text = json.dumps(parts, sort_keys=True, default=_plain)
+    return hashlib.sha256(to_bytes(text)).hexdigest()
 
 
 def _plain(value: object) -> str:
@@ -57,15 +56,9 @@ def sent_key(call: ViewCall) -> str | None:
 def caller(call: ViewCall) -> list[str] | None:
     """Return what tells this caller from all others, if anything does."""
     user = getattr(call.request, "user", None)
-    if (
-        user is not None
-        and user.is_authenticated
-        and getattr(user, "pk", None) is not None
-    ):
-        return [
-            str(getattr(getattr(user, "_meta", None), "label", "user")),
-            str(user.pk),
-        ]
+    if user and user.is_authenticated and getattr(user, "pk", None) is not None:
+        kind = user._meta.label if hasattr(user, "_meta") else "user"
+        return [kind, str(user.pk)]
     if visitor := _visitor(call.http):
         # A decorator further in may yet authenticate by this header.
         return ["session", visitor, call.http.headers.get("Authorization", "")]

@@ -45,9 +45,8 @@ def lock_view(
         try:
             names = {fill(template, values): template for template in templates}
             if callable(name):
-                names[clean_name(call.ask(name))] = getattr(
-                    name, "__qualname__", "callable"
-                )
+                template = getattr(name, "__qualname__", "callable")
+                names[clean_name(call.ask(name))] = template
         except UnfitValue as error:
             raise BadRequest("The request does not name what to lock.") from error
         return pattern.filled(names, call.site)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from time import monotonic
 from typing import Any
 
 from django.db import transaction
 from django.http import HttpResponse, HttpResponseBase
 
+from django_distlock.clock import monotonic
 from django_distlock.models.tables import Clock, StoredResponse
 
 #: The largest body that is kept, in bytes.
@@ -22,10 +22,8 @@ PURGE_EVERY, PURGE_SECONDS, PURGE_BATCH = 100, 60, 500
 
 def is_final(response: HttpResponseBase) -> bool:
     status = response.status_code
-    later = status in TRY_AGAIN or (
-        status >= 400 and response.has_header("Retry-After")
-    )
-    return status < 500 and not later
+    postponed = status >= 400 and response.has_header("Retry-After")
+    return status < 500 and status not in TRY_AGAIN and not postponed
 
 
 class Replay(HttpResponse):
@@ -50,9 +48,8 @@ def _body(response: Any) -> bytes | None:
     """Return the body if it can be kept, and leave a stream whole for its reader."""
     if not response.streaming:
         return response.content if len(response.content) <= MAX_BODY else None
-    if response.is_async or response.get("Content-Type", "").startswith(
-        "text/event-stream"
-    ):
+    endless = response.get("Content-Type", "").startswith("text/event-stream")
+    if endless or response.is_async:
         return None
     chunks, size, stream = [], 0, response.streaming_content
     for chunk in stream:

@@ -25,9 +25,7 @@ class Refusal:
 
     @property
     def headers(self) -> dict[str, str]:
-        return (
-            {} if self.retry_after is None else {"Retry-After": str(self.retry_after)}
-        )
+        return {"Retry-After": str(self.retry_after)} if self.retry_after else {}
 
     def response(self, request: HttpRequest) -> HttpResponse:
         """Answer a browser in plain text, and a program as RFC 9457 has it."""
@@ -51,18 +49,12 @@ class Refusal:
 
 def refusal_for(error: BaseException) -> Refusal | None:
     if isinstance(error, VersionConflict):
-        return Refusal(
-            409,
-            "conflict",
-            _("Someone else changed this first. Reload it, and try again."),
-        )
+        detail = _("Someone else changed this first. Reload it, and try again.")
+        return Refusal(409, "conflict", detail)
     if isinstance(error, LockTimeout | Deadlock):
-        return Refusal(409, "busy", _("This is busy. Try again in a moment."), 1)
+        detail = _("This is busy. Try again in a moment.")
+        return Refusal(409, "busy", detail, retry_after=1)
     if isinstance(error, BackendUnavailable):
-        return Refusal(
-            503,
-            "unavailable",
-            _("This cannot be done right now. Try again shortly."),
-            5,
-        )
+        detail = _("This cannot be done right now. Try again shortly.")
+        return Refusal(503, "unavailable", detail, retry_after=5)
     return None

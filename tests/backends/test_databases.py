@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.test import override_settings
 
@@ -15,51 +16,26 @@ from django_distlock import (
     LockTimeout,
     atomic_lock,
     held_locks,
-    keys,
     lock,
 )
 from django_distlock.core.registry import get_backend
-from django_distlock.db.raw import mysql_name
 from tests.app.models import Tally
 from tests.contract.test_transactions import each_form, race
 from tests.faults.workload import skew_clock
 from tests.support.locks import await_waiters, hold, in_thread, is_free
 from tests.support.proxy import Proxy
-from tests.support.servers import PgBouncer, PostgreSQL, eventually, free_port, running
+from tests.support.servers import (
+    Galera,
+    PgBouncer,
+    PostgreSQL,
+    Standby,
+    eventually,
+    free_port,
+    running,
+)
 from tests.support.stores.databases import sql
 
 ON_SERVERS = ("postgresql", "mysql", "table-postgresql", "table-mysql")
-
-
-def test_keys_never_change():
-    assert keys.digest("shop", "order:7").hex() == "556facb4c22b61fab51b915ca79410e4"
-    assert keys.number("shop", "order:7") == 3078164553995235581
-    assert keys.number("shop", "order:7", b"fence") == -1564094497888675291
-    assert (
-        mysql_name(keys.number("db/shop", "order:7")) == "'distlock:29847c58ae497ca6'"
-    )
-
-
-@pytest.mark.stores("postgresql", "mysql", "sqlite")
-def test_the_stores_use_those_keys(store):
-    store.configure(KEY_PREFIX="shop")
-    with atomic_lock("order:7"):
-        if connection.vendor == "postgresql":
-            found = sql(
-                "SELECT classid::bigint << 32 | objid::bigint FROM pg_locks"
-                " WHERE locktype = 'advisory'"
-            )
-            assert {key for (key,) in found} == {
-                3078164553995235581,
-                -1564094497888675291,
-            }
-        elif connection.vendor == "mysql":
-            names = "'distlock:2e87ee5da71f043a'", "'distlock:c30edf69dfca7808'"
-            assert all(sql(f"SELECT IS_USED_LOCK({name})")[0][0] for name in names)
-        else:
-            assert store.sql("SELECT digest FROM django_distlock_lease") == [
-                ("556facb4c22b61fab51b915ca79410e4",)
-            ]
 
 
 @pytest.mark.stores("pgbouncer")
@@ -139,7 +115,7 @@ def test_running_out_of_lock_memory_names_the_setting(store):
 
 @pytest.mark.stores("postgresql", "mysql")
 def test_a_crowd_on_one_name_does_not_keep_others_waiting(store):
-    store.configure(OPTIONS={"max_connections": "4"})
+    store.configure(OPTIONS={"MAX_CONNECTIONS": " 4"})
     with lock("hot"):
         crowd = [in_thread(lambda: lock("hot").acquire().release()) for _ in range(8)]
         await_waiters("hot", 8)
@@ -163,6 +139,27 @@ def test_two_databases_on_one_server_do_not_share_names(store, spawn):
         assert spawn(is_free, "a", where=where).result()
 
 
+@pytest.mark.stores("mysql")
+@pytest.mark.slow
+def test_galera_is_refused_and_the_cure_works_there(store):
+    store.configure(running(Galera).database)
+    with pytest.raises(ImproperlyConfigured, match="Galera.*TableBackend"):
+        lock("a").acquire()
+    table = "django_distlock.backends.table.TableBackend"
+    store.configure(running(Galera).database, BACKEND=table)
+    call_command("migrate", "django_distlock", verbosity=0)
+    with lock("a"):
+        assert not is_free("a")
+
+
+@pytest.mark.stores("postgresql")
+@pytest.mark.slow
+def test_a_standby_is_refused_as_its_locks_would_exclude_nobody(store):
+    store.configure(running(Standby).database)
+    with pytest.raises(BackendUnavailable, match="recovery"):
+        lock("a").acquire()
+
+
 @pytest.mark.stores(*ON_SERVERS)
 def test_missing_tables_say_to_migrate(store):
     exists = (
@@ -177,6 +174,8 @@ def test_missing_tables_say_to_migrate(store):
         _ = held.token
     with pytest.raises(ImproperlyConfigured, match="migrate"):
         held_locks()
+    with pytest.raises(CommandError, match="migrate"):
+        call_command("distlock_run", "job", "true")
 
 
 @pytest.mark.stores(*ON_SERVERS)

@@ -151,6 +151,7 @@ def test_a_lost_block_that_is_never_left_is_forgotten_with_its_handle(store):
     never_left.__enter__()
     eventually(lambda: not get_store("default").claims)
     del never_left
+    gc.collect()
     eventually(lambda: not get_store("default").owned)
 
 
@@ -193,6 +194,13 @@ def test_interrupts_at_any_point_leave_nothing_held(store, spawn):
 
     spawn(be_interrupted).result()
     eventually(lambda: all(is_free(f"a{n}") for n in range(100)))
+
+
+def test_a_process_sees_its_own_lock_come_and_go_at_once(store):
+    for _ in range(3):
+        with lock("a"):
+            assert len(listed("a", "held")) == 1
+        assert not listed("a", "held")
 
 
 def test_listing_shows_other_processes_and_force_lets_the_waiter_in(spawn):

@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,7 +63,17 @@ def test_an_unknown_alias_lists_the_known_ones():
 
 @pytest.mark.parametrize(
     "written",
-    [90, 90.0, "90", " 90.0 ", "90s", "1m30s", "1.5 M", timedelta(seconds=90)],
+    [
+        90,
+        90.0,
+        "90",
+        " 90.0 ",
+        "90s",
+        "1m30s",
+        "1.5 M",
+        "90000ms",
+        timedelta(seconds=90),
+    ],
 )
 def test_durations_as_people_write_them(written):
     assert to_seconds(written, "x") == 90
@@ -75,7 +86,7 @@ def test_units_add_up(days, hours, seconds):
 
 
 def test_settings_as_people_type_them(settings):
-    settings.DISTLOCK = {"default": {"timeout ": "2.5", "Lease": timedelta(minutes=1)}}
+    settings.DISTLOCK = {"Default ": {"timeout ": "2.5", "Lease": timedelta(minutes=1)}}
     config = read_config("default")
     assert (config.timeout, config.lease) == (2.5, 60)
 
@@ -90,7 +101,7 @@ def test_settings_as_people_type_them(settings):
         ({"default": {"LEASE": 0}}, "LEASE"),
         ({"default": {"LEASE": None}}, "LEASE"),
         ({"default": {"KEY_PREFIX": 1}}, "KEY_PREFIX"),
-        ({"default": {"BACKEND": "no.such.Backend"}}, "cannot import"),
+        ({"default": {"BACKEND": "no.such.Backend"}}, "cannot import.*full path"),
         ({"default": {"BACKEND": "json.JSONDecoder"}}, "not a lock backend"),
         ({"default": {"LOCATION": "redis://:hunter2@x"}}, "set BACKEND too"),
         (
@@ -106,6 +117,26 @@ def test_a_bad_setting_is_an_error_and_a_check(settings, setting, says):
     assert "hunter2" not in str(caught.value)
     (message,) = checks.run_checks(tags=["distlock"])
     assert (message.id, message.msg) == ("distlock.E001", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "ids"),
+    [
+        ("DISTLOCK", {"defualt": {}}, ["distlock.W009"]),
+        ("DISTLOCK", {"default": {}, "default2": {}}, []),
+        ("DISTLOCK", {"cache": {}}, []),
+        ("DIST_LOCK", {}, ["distlock.W009"]),
+        ("DISTLOCK_STRATEGY", {}, ["distlock.W009"]),
+    ],
+)
+def test_a_typo_that_would_go_unnoticed_is_flagged(settings, name, value, ids):
+    setattr(settings, name, value)
+    assert [message.id for message in checks.run_checks(tags=["distlock"])] == ids
+
+
+def test_a_database_with_no_fence_is_flagged(monkeypatch):
+    monkeypatch.setattr(connections["default"], "vendor", "oracle")
+    assert [m.id for m in checks.run_checks(tags=["distlock"])] == ["distlock.W010"]
 
 
 def test_a_missing_client_names_its_extra_and_disturbs_no_other(settings, monkeypatch):

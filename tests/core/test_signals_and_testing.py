@@ -1,4 +1,5 @@
 import pytest
+from freezegun import freeze_time
 
 from django_distlock import (
     BackendUnavailable,
@@ -39,6 +40,16 @@ def test_signals_carry_the_name_its_template_and_a_time(events):
         ("lock_timed_out", "order:7", "order:7", "waited"),
         ("lock_released", "order:7", "order:{pk}", "held"),
     ]
+
+
+def test_a_timeout_is_logged_with_its_holder(caplog):
+    caplog.set_level("INFO", "django_distlock")
+    with lock("a\n", label="first").acquire(), pytest.raises(LockTimeout):
+        lock("a\n", timeout=0).acquire()
+    (record,) = caplog.records
+    assert record.levelname == "INFO"
+    assert record.message.isprintable()
+    assert "'first'" in record.message
 
 
 def test_a_loss_is_announced_once_and_a_failing_callback_does_no_harm(events):
@@ -82,6 +93,14 @@ def test_lose_as_a_block_reaches_code_that_takes_the_lock_itself():
     with testing.lose("a"), pytest.raises(LockLost):
         work()
     work()
+
+
+def test_frozen_time_neither_ends_a_lease_nor_prolongs_a_wait():
+    with lock("a") as held, freeze_time("2020-01-01") as frozen:
+        frozen.tick(3600)
+        assert not held.lost
+        with pytest.raises(LockTimeout):
+            lock("a", timeout=0.01).acquire()
 
 
 def test_unavailable():

@@ -1,10 +1,11 @@
 import random
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.db import connection, transaction
 from django.db.models import F
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from django_distlock import BackendUnavailable, once, testing
 from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
 from tests.support.locks import in_thread, together
+from tests.support.stores.databases import sql
 
 HOUR = 3600
 
@@ -86,6 +88,39 @@ def test_a_failure_uses_up_its_period_unless_asked(retry_failed, expected):
     assert len(runs) == expected
 
 
+@pytest.mark.parametrize("savepoint", [False, True])
+def test_a_rollback_around_it_makes_a_failed_run_not_a_forgotten_one(
+    database, savepoint
+):
+    runs = []
+    job = once("job", per=HOUR)(lambda: runs.append(1))
+    for number in 1, 2:
+        with suppress(KeyError), transaction.atomic():
+            with transaction.atomic() if savepoint else nullcontext():
+                job()
+                raise KeyError
+        job()
+        assert len(runs) == number
+        assert [run.outcome for run in in_thread(gather).result(20).jobs] == ["failed"]
+        testing.next_period()
+
+
+@pytest.mark.stores("redis")
+def test_its_end_is_recorded_though_it_outlasted_its_connection(database):
+    @once("job", per=HOUR)
+    def job():
+        pid = connection.connection.info.backend_pid
+        sql(f"SELECT pg_terminate_backend({pid}, 5000)")
+
+    job()
+    assert Job.objects.get().outcome == "succeeded"
+
+
+def test_a_job_inside_itself_is_refused():
+    with pytest.raises(TypeError, match="twice"):
+        once("job", per=1)(once("job", per=1, backend="new")(print))
+
+
 def test_an_outage_is_not_a_skip():
     with testing.unavailable(), pytest.raises(BackendUnavailable):
         once("job", per=1)(pytest.fail)()
@@ -98,10 +133,8 @@ def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spaw
     start = (time.time() // period + 2) * period - period / 40
 
     def host(seed):
-        job, jitter = (
-            once("tick", per=period)(lambda: time.sleep(0.05) or 1),
-            random.Random(seed),
-        )
+        job = once("tick", per=period)(lambda: time.sleep(0.05) or 1)
+        jitter = random.Random(seed)
         once("warm", per=1)(lambda: None)()
         runs = 0
         for tick in range(10):
@@ -112,6 +145,5 @@ def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spaw
             runs += job() or 0
         return runs
 
-    assert (
-        sum(together(spawn, [lambda seed=seed: host(seed) for seed in range(3)])) == 10
-    )
+    hosts = [lambda seed=seed: host(seed) for seed in range(3)]
+    assert sum(together(spawn, hosts)) == 10

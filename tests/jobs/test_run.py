@@ -1,5 +1,6 @@
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -44,6 +45,22 @@ def test_it_passes_on_signals(run):
     assert process.wait(20) == 128 + signal.SIGTERM
 
 
+def test_under_nohup_the_program_survives_a_hangup(run):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        process = run("job", "--", "sh", "-c", "kill -HUP $PPID $$; echo alive")
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    assert (process.stdout.read(), process.wait()) == ("alive\n", 0)
+
+
+@pytest.mark.parametrize(("inner", "code"), [("job", 1), ("other", 0)])
+def test_a_job_of_its_own_name_inside_it_fails_rather_than_skips(run, inner, code):
+    job = f"from django_distlock import once; once({inner!r}, per=1)(print)()"
+    shell = sys.executable, "-m", "django", "shell", "-c", job
+    assert run("job", "--", *shell).wait(60) == code
+
+
 def test_it_skips_when_busy_or_not_due_and_force_keeps_the_schedule(tmp_path):
     def runs(*options):
         call_command("distlock_run", *options, "job", "touch", tmp_path / "ran")
@@ -52,11 +69,8 @@ def test_it_skips_when_busy_or_not_due_and_force_keeps_the_schedule(tmp_path):
     with lock("job").acquire():
         assert not runs()
     assert [runs("--per", "1h", "--force"), runs("--per", "1h")] == [True, True]
-    assert [runs("--per", "1h"), runs("--per=1h", "--force"), runs()] == [
-        False,
-        True,
-        True,
-    ]
+    assert not runs("--per", "1h")
+    assert [runs("--per=1h", "--force"), runs()] == [True, True]
     assert not runs("--per", "1h")
 
 
@@ -69,15 +83,8 @@ def test_failures_have_exit_codes_of_their_own(tmp_path):
     with testing.unavailable():
         assert code("job", "touch", tmp_path / "ran") == 69
     assert not (tmp_path / "ran").exists()
-    assert [
-        code("", "true"),
-        code("job", "true", "--per=0"),
-        code("job", "/no/such"),
-    ] == [
-        64,
-        64,
-        127,
-    ]
+    assert code("", "true") == code("job", "true", "--per=0") == 64
+    assert code("job", "/no/such") == 127
 
 
 @pytest.mark.stores("sqlite", "postgresql")

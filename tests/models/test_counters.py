@@ -187,6 +187,14 @@ def test_saving_never_puts_an_old_count_back():
         assert stock(row) == 4
 
 
+def test_a_mixin_alone_brings_a_manager_that_keeps_the_count():
+    stale = Account.objects.create(balance=5)
+    Account.objects.get().withdraw(1)
+    Account.objects.bulk_update([stale], ["balance"])
+    with Account.objects.locked() as account:
+        assert account.balance == 4
+
+
 def test_a_count_that_was_assigned_is_compared_with_the_one_read():
     account = Account.objects.create(balance=5)
     account.balance = 6

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from django_distlock import VersionConflict, retry_on_conflict
 from django_distlock.models import VersionField
-from tests.app.models import Bargain, Book, Item, Legacy, Tally
+from tests.app.models import Bargain, Book, Item, Legacy, Shelf, Tally
 from tests.support.locks import in_thread, together
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
@@ -33,6 +33,7 @@ CHANGES = {
     "update_fields": lambda row: row.save(update_fields=["name"]),
     "update": lambda row: type(row).objects.filter(pk=row.pk).update(name="new"),
     "bulk_update": lambda row: type(row).objects.bulk_update([row], ["name"]),
+    "add": lambda row: Shelf.objects.create().item_set.add(row),
     "delete": lambda row: row.delete(),
 }
 
@@ -41,7 +42,7 @@ CHANGES = {
 def test_every_change_makes_every_stale_write_conflict(model):
     for first in CHANGES.values():
         for name, second in CHANGES.items():
-            if name == "update":
+            if name in {"update", "add"}:  # They check nothing.
                 continue
             fresh, stale = two_copies(model)
             first(fresh)
@@ -51,6 +52,23 @@ def test_every_change_makes_every_stale_write_conflict(model):
                     second(stale)
                 assert not Item.objects.filter(name="stale").exists()
             assert stale.version == 1
+
+
+def test_a_row_that_was_added_to_a_relation_is_as_current_as_it_was():
+    fresh, stale = two_copies()
+    shelf = Shelf.objects.create()
+    shelf.item_set.set([fresh, fresh])
+    fresh.save()
+    shelf.item_set.add(stale)
+    with pytest.raises(VersionConflict):
+        stale.save()
+
+
+def test_code_that_does_not_know_the_new_columns_can_still_insert():
+    sql("INSERT INTO app_item (name, price) VALUES ('old code', 1)")
+    row = Item.objects.get()
+    assert (row.version, row.stock) == (0, 0)
+    row.save()
 
 
 def test_a_conflict_carries_its_facts():

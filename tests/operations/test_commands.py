@@ -5,7 +5,6 @@ import threading
 from io import StringIO
 
 import pytest
-from django.core import checks
 from django.core.management import CommandError, call_command
 from django.db import transaction
 
@@ -197,50 +196,10 @@ def test_release_says_whether_a_transaction_still_blocks(spawn):
     assert "still blocks" in command("distlock_release", "a", "--noinput")[0]
 
 
-def check_ids(**options):
-    return [message.id for message in checks.run_checks(tags=["distlock"], **options)]
-
-
-def test_local_memory_is_flagged_for_production_only(settings, monkeypatch):
-    settings.DISTLOCK = {"default": LOCMEM}
-    assert check_ids() == []
-    assert check_ids(include_deployment_checks=True) == ["distlock.W002"]
-    monkeypatch.delattr("django.core.mail.outbox")
-    assert check_ids() == check_ids(include_deployment_checks=True) == ["distlock.W002"]
-
-
-@pytest.mark.stores("sqlite")
-def test_sqlites_transaction_mode_is_checked(store):
-    assert check_ids(include_deployment_checks=True) == ["distlock.W005"]
-    assert check_ids() == []
-    store.configure({"ATOMIC_REQUESTS": True})
-    assert check_ids() == check_ids(include_deployment_checks=True) == ["distlock.W005"]
-    store.configure({"OPTIONS": {"transaction_mode": "immediate"}})
-    assert check_ids(include_deployment_checks=True) == []
-
-
 @pytest.mark.stores("redis")
-def test_checks_connect_only_when_asked(store):
-    def complains(*options):
-        out = StringIO()
-        call_command("check", *options, stderr=out, stdout=out)
-        return "distlock.W007" in out.getvalue()
-
-    asked = "--deploy", "--database=default"
-    assert not complains(*asked)
-    with store.server.down():
-        assert [complains(), *map(complains, asked), complains(*asked)] == [0, 0, 0, 1]
-
-
-@pytest.mark.parametrize(
-    "strategies",
-    [
-        ["x"],
-        {"app.Nothing": "default"},
-        {"app.Item": "typo"},
-        {"app.Tally": "optimistic"},
-    ],
-)
-def test_bad_strategies_are_an_error(settings, strategies):
-    settings.DISTLOCK_STRATEGIES = strategies
-    assert check_ids() == ["distlock.E002"]
+def test_release_works_though_the_database_is_silent(store, spawn):
+    spawn(hold, "a").result()
+    with store.database_server.frozen():
+        text, code = command("distlock_release", "a", "--noinput")
+    assert ("could not be asked" in text, code) == (True, 0)
+    assert is_free("a")

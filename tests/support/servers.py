@@ -221,6 +221,12 @@ class PostgreSQL(Server):
         }
 
 
+class Standby(PostgreSQL):
+    def prepare(self):
+        super().prepare()
+        assert self.run("touch", "data/standby.signal")
+
+
 class PgBouncer(Server):
     def __init__(self, size):
         self.size = size
@@ -285,6 +291,21 @@ class MariaDB(Server):
             "HOST": HOST,
             "PORT": self.port,
         }
+
+
+class Galera(MariaDB):
+    """A cluster of one node."""
+
+    def command(self):
+        if not (providers := glob.glob("/usr/lib*/galera*/libgalera_smm.so")):
+            raise Missing("galera")
+        options = f"gmcast.listen_addr=tcp://{HOST}:{free_port()};gcache.size=1M"
+        return [
+            *super().command(), "--wsrep-on=ON", f"--wsrep-provider={providers[0]}",
+            "--wsrep-new-cluster", "--wsrep-cluster-address=gcomm://",
+            f"--wsrep-node-address={HOST}", f"--wsrep-provider-options={options}",
+            "--binlog-format=row",
+        ]  # fmt: skip
 
 
 class SQLite(Server):

@@ -274,6 +274,24 @@ def test_fifty_requests_at_once_make_one_order(
     assert {answer for answer in answers if answer[0] != 409} == {order()}
 
 
+@pytest.mark.stores("postgresql")
+@pytest.mark.parametrize("server", ["gthread", "uvicorn"])
+@pytest.mark.slow
+def test_a_real_server_keeps_callers_of_one_key_apart(database, launch, caller, server):
+    port = web_server(launch, server)
+
+    def order(**headers):
+        url = "/idempotent/api-outside/1/"
+        return post(
+            port, url, Idempotency_Key="k", Content_Type="application/json", **headers
+        )
+
+    tokens = [f"Token {caller(name, 'api').user.auth_token}" for name in ("ann", "bob")]
+    ann, bob, ann_again = (order(Authorization=tokens[n]) for n in (0, 1, 0))
+    assert ann == ann_again != bob
+    assert (ann[0], bob[0], order()[0], Tally.objects.count()) == (201, 201, 400, 2)
+
+
 @pytest.mark.stores("sqlite", "postgresql", "redis")
 @pytest.mark.slow
 def test_a_killed_worker_leaves_neither_the_order_nor_a_stuck_key(

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from time import monotonic
 
 from django_distlock.backends.claims import Claim
+from django_distlock.backends.postgresql.pooler import PROBE, Pooler
 from django_distlock.backends.postgresql.riders import GLANCE, Riders, can_block, rides
-from django_distlock.backends.postgresql.sessions import SideTransaction
+from django_distlock.backends.postgresql.side import SideTransaction
 from django_distlock.backends.sessions.backend import SessionBackend
 from django_distlock.backends.sessions.side import SideSession
 from django_distlock.backends.sql import COUNTERS
 from django_distlock.conf import BackendConfig
 from django_distlock.db.raw import ADVISORY_LOCKS
-from django_distlock.exceptions import BackendUnavailable
 from django_distlock.waiting import Pause
-
-#: Seconds in which a pooler with a connection to spare will have answered.
-PROBE = 0.1
-#: Seconds for which waiters poll, once a pooler was found to be full.
-CROWDED = 2.0
 
 
 class PostgreSQLBackend(SessionBackend):
@@ -29,9 +23,8 @@ class PostgreSQLBackend(SessionBackend):
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        self.riders = Riders(self)
-        self._pooled = False
-        self._crowded_until = 0.0
+        self.pooler = Pooler(self)
+        self.riders = Riders(self, self.pooler)
 
     def open_session(self, patience: float) -> SideSession:
         return SideTransaction(self.connect(patience), self.lease, self._cancel)
@@ -42,30 +35,20 @@ class PostgreSQLBackend(SessionBackend):
     def patience_for(self, claim: Claim) -> float:
         patience = super().patience_for(claim)
         # A pooler's own queue looks like silence, and deserves the whole timeout.
-        return max(patience, claim.remaining()) if self._pooled else patience
+        return max(patience, claim.remaining()) if self.pooler.present else patience
 
     def may_hold(self, session: SideSession, claim: Claim) -> bool:
-        self._pooled = session.pooled
+        self.pooler.present = session.pooled
         # One that will not get a second try is given longer.
-        return not session.pooled or self._probe(PROBE if claim.remaining() > 1 else 1)
+        patience = PROBE if claim.remaining() > 1 else 1
+        return not session.pooled or self.pooler.answers(patience)
 
     def may_sit(self, session: SideSession, patience: float) -> bool:
-        if monotonic() < self._crowded_until:
+        if self.pooler.crowded:
             return False
         session.ask("1", patience)
-        self._pooled = session.pooled
-        return not session.pooled or self.pooler_has_room()
-
-    def pooler_has_room(self) -> bool:
-        return monotonic() >= self._crowded_until and self._probe(PROBE)
-
-    def _probe(self, patience: float) -> bool:
-        try:
-            self.transact("SELECT 1", patience=patience)
-        except BackendUnavailable:
-            self._crowded_until = monotonic() + CROWDED
-            return False
-        return True
+        self.pooler.present = session.pooled
+        return not session.pooled or self.pooler.has_room()
 
     def take(self, claims: Sequence[Claim]) -> None:
         if session := self.riders.session_for(claims[0]):
@@ -114,9 +97,8 @@ class PostgreSQLBackend(SessionBackend):
         return {(int(key), int(pid)) for key, pid in rows}
 
     def live_sessions(self) -> set[int]:
-        return {
-            int(pid) for (pid,) in self.transact("SELECT pid FROM pg_stat_activity")
-        }
+        rows = self.transact("SELECT pid FROM pg_stat_activity")
+        return {int(pid) for (pid,) in rows}
 
     def kill(self, session: int) -> None:
         self.transact(f"SELECT pg_terminate_backend({session:d}, 500)")

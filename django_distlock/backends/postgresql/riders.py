@@ -5,20 +5,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from time import monotonic
-from typing import TYPE_CHECKING
 
 from django.db import Error
 
 from django_distlock.backends.claims import Claim
-from django_distlock.backends.postgresql.sessions import CallersTransaction
+from django_distlock.backends.postgresql.caller import CallersTransaction
+from django_distlock.backends.postgresql.pooler import Pooler
+from django_distlock.backends.sessions.server import LockServer
 from django_distlock.backends.sessions.session import ENDED, Place
+from django_distlock.clock import monotonic
 from django_distlock.db.raw import run_raw
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.waiting import Pause, backoff
-
-if TYPE_CHECKING:
-    from django_distlock.backends.postgresql.backend import PostgreSQLBackend
 
 #: Seconds that the keeper gives the server to say who is still connected.
 GLANCE = 0.3
@@ -35,8 +33,9 @@ def rides(claim: Claim) -> bool:
 
 
 class Riders:
-    def __init__(self, backend: PostgreSQLBackend) -> None:
+    def __init__(self, backend: LockServer, pooler: Pooler) -> None:
         self.backend = backend
+        self.pooler = pooler
 
     def session_for(self, claim: Claim) -> CallersTransaction | None:
         """Return the session on the caller's connection, if the claim can use it."""
@@ -66,7 +65,7 @@ class Riders:
         claim.state = Place(session, key)
         with self._trying(session, [(claim, key)]):
             while claim.waiting:
-                if session.can_step_aside() and not self.backend.pooler_has_room():
+                if session.can_step_aside() and not self.pooler.has_room():
                     session.step_aside()
                     yield claim.pause(next(gaps))
                     session.take([(claim, key)], 0)

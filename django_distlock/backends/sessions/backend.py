@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from time import monotonic
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.lines import Lines
 from django_distlock.backends.sessions.board import Board
 from django_distlock.backends.sessions.pool import SessionPool
+from django_distlock.backends.sessions.server import LockServer
 from django_distlock.backends.sessions.session import Full, Place, Session
 from django_distlock.backends.sessions.side import SideSession, Wanted
-from django_distlock.backends.sql import SQLBackend
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 from django_distlock.db.links.base import LinkError
-from django_distlock.keys import number
 from django_distlock.records import LockRecord
 from django_distlock.waiting import Pause, backoff
 
 
-class SessionBackend(SQLBackend):
+class SessionBackend(LockServer):
     OPTIONS = {"max_connections": 16}
     VENDOR: str
 
@@ -31,7 +30,7 @@ class SessionBackend(SQLBackend):
                 f"{type(self).__name__} cannot use the {self.location}."
                 " Leave BACKEND out, and the right one is chosen."
             )
-        size = str((self.OPTIONS | config.options)["max_connections"]).strip()
+        size = str(self.options["max_connections"]).strip()
         if not size.isdecimal() or int(size) < 2:
             raise config.error("OPTIONS['max_connections'] must be 2 or more.")
         self.pool = SessionPool(self.open_session, int(size))
@@ -42,19 +41,6 @@ class SessionBackend(SQLBackend):
     @abstractmethod
     def open_session(self, patience: float) -> SideSession: ...
 
-    @abstractmethod
-    def owners(self, keys: Sequence[int]) -> set[tuple[int, int]]:
-        """Return ``(key, connection)`` for each holder of one of the keys."""
-
-    @abstractmethod
-    def live_sessions(self) -> set[int]: ...
-
-    @abstractmethod
-    def kill(self, session: int) -> None: ...
-
-    @abstractmethod
-    def draw_token(self, claim: Claim) -> int: ...
-
     def may_hold(self, session: SideSession, claim: Claim) -> bool:
         """Return whether the server can spare a connection that has a first lock."""
         return True
@@ -62,9 +48,6 @@ class SessionBackend(SQLBackend):
     def may_sit(self, session: SideSession, patience: float) -> bool:
         """Return whether the server can spare a connection for a wait."""
         return True
-
-    def key(self, name: str) -> int:
-        return number(self.prefix, name)
 
     def take(self, claims: Sequence[Claim]) -> None:
         # Not past waiters of this process that the server has yet to hear of.
@@ -160,11 +143,7 @@ class SessionBackend(SQLBackend):
 
     def renew(self, claims: Sequence[Claim]) -> None:
         # A seated session is still its waiter's, and has only just been heard from.
-        free = [
-            claim
-            for claim in claims
-            if claim.granted and not claim.state.session.seated
-        ]
+        free = [c for c in claims if c.granted and not c.state.session.seated]
         self._on_sessions(free, Session.keep_alive)
 
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime, timezone
-from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from django_distlock.backends.claims import Claim, read_note
+from django_distlock.backends.sessions.server import LockServer
 from django_distlock.backends.sql import quoted
+from django_distlock.clock import monotonic
 from django_distlock.records import LockRecord
-
-if TYPE_CHECKING:
-    from django_distlock.backends.sessions.backend import SessionBackend
 
 NOTICES = "django_distlock_notice"
 #: The keeper must soon be free to renew, even if a pooler has no connection left.
@@ -33,7 +31,7 @@ class Notice(NamedTuple):
 
 
 class Board:
-    def __init__(self, backend: SessionBackend) -> None:
+    def __init__(self, backend: LockServer) -> None:
         self.backend = backend
         self._posted: dict[str, Notice] = {}
         self._refreshed = 0.0
@@ -50,18 +48,35 @@ class Board:
             del notices[claim.id]
         del new[AT_ONCE:]
         stale = now - self._refreshed > backend.lease / 3
-        expiry = f"{backend.dialect.NOW} + {round(backend.lease * 1e6)}"
-        statements = []
+        if statements := self._changes(notices, gone, new, refresh=stale):
+            self._next_try = now + 4 * PATIENCE
+            # Should the answer be lost, these rows may exist, in an unknown state.
+            self._posted |= {claim.id: Notice(0, 0, 0, False) for claim in new}
+            backend.transact(*statements, patience=PATIENCE)
+            self._posted, self._next_try = notices, 0.0
+        if stale:
+            self._refreshed = now
+            self._read(f"expires < {backend.dialect.NOW}", PATIENCE)  # To sweep.
+
+    def _changes(
+        self,
+        notices: dict[str, Notice],
+        gone: list[str],
+        new: list[Claim],
+        *,
+        refresh: bool,
+    ) -> list[str]:
+        scope, expiry, statements = self.backend.scope, self.backend.expiry, []
         if ids := gone + [claim.id for claim in new]:
             statements.append(f"DELETE FROM {NOTICES} WHERE id IN ({quoted(ids)})")
-        if stale and notices:
+        if refresh and notices:
             statements.append(
                 f"UPDATE {NOTICES} SET expires = {expiry}"
                 f" WHERE id IN ({quoted(notices)})"
             )
         if new:
             rows = ", ".join(
-                f"('{claim.id}', '{backend.scope}',"
+                f"('{claim.id}', '{scope}',"
                 f" {', '.join(str(int(value)) for value in notices[claim.id])},"
                 f" {expiry}, '{claim.note().hex()}')"
                 for claim in new
@@ -70,14 +85,7 @@ class Board:
                 f"INSERT INTO {NOTICES} (id, scope, base, slot, session, held,"
                 f" expires, note) VALUES {rows}"
             )
-        if statements:
-            self._next_try = now + 4 * PATIENCE
-            self._posted |= {claim.id: Notice(0, 0, 0, False) for claim in new}
-            backend.transact(*statements, patience=PATIENCE)
-            self._posted, self._next_try = notices, 0.0
-        if stale:
-            self._refreshed = now
-            self._read(f"expires < {backend.dialect.NOW}", PATIENCE)  # To sweep.
+        return statements
 
     def _notice(self, claim: Claim) -> Notice:
         base, place = self.backend.key(claim.name), claim.state

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.sessions.side import SideSession
+from django_distlock.clock import monotonic
 from django_distlock.pool import release_own
 
 #: Seconds for which queuing behind others' statements beats opening a connection.
@@ -30,13 +31,9 @@ class SessionPool:
         for session in self.sessions:
             if self._enter(session, 0):
                 return session
-        deadline = time.monotonic() + patience
-        while (remaining := deadline - time.monotonic()) > 0:
-            shared = [
-                s
-                for s in self.sessions
-                if s.overdue is None and not (s.seated or s.ended)
-            ]
+        deadline = monotonic() + patience
+        while (remaining := deadline - monotonic()) > 0:
+            shared = [session for session in self.sessions if session.available]
             for session in shared:
                 if self._enter(session, QUEUE / len(shared)):
                     return session
@@ -77,9 +74,7 @@ class SessionPool:
     def _enter(self, session: SideSession, seconds: float) -> bool:
         if not session.mutex.acquire(True, seconds):
             return False
-        if not (
-            usable := session.overdue is None and not (session.ended or session.seated)
-        ):
+        if not (usable := session.available):
             session.mutex.release()
         return usable
 

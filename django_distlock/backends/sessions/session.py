@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from time import monotonic
 
 from django_distlock.backends.claims import Claim
+from django_distlock.clock import monotonic
 from django_distlock.db.raw import count_leading
 from django_distlock.waiting import Pause, backoff
 
@@ -91,9 +91,8 @@ class Session(ABC):
         if claim.limit == 1:
             if (yield from self.block(key, claim)):
                 if monotonic() - sent > self.lease / 3:
-                    sent = (
-                        monotonic()
-                    )  # The lease runs from the grant, whenever it was.
+                    # The lease has run since the grant, whenever that was.
+                    sent = monotonic()
                     self.ask("1", patience)
                 self._grant(claim, key, sent)
         elif (yield from self.block(key - 1, claim)):

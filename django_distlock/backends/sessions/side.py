@@ -6,10 +6,10 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from time import monotonic
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.sessions.session import Session
+from django_distlock.clock import monotonic
 from django_distlock.db.links.base import SocketLink
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.waiting import Pause, wait_for_socket
@@ -48,6 +48,11 @@ class SideSession(Session):
     @abstractmethod
     def drop_all(self) -> None:
         """Free whatever a wait that was cut short may have been granted."""
+
+    @property
+    def available(self) -> bool:
+        """Whether a caller that does not wait may use it."""
+        return self.overdue is None and not (self.ended or self.seated)
 
     def block(self, key: int, claim: Claim) -> Generator[Pause, None, bool]:
         self.start_wait(key, claim)

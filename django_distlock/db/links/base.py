@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_distlock.clock import monotonic
 from django_distlock.process import disown_socket
 from django_distlock.waiting import wait_for_socket
 
@@ -32,6 +34,10 @@ class Link(ABC):
     GREATEST = "GREATEST"
     #: The code of the error for a table that does not exist.
     NO_TABLE: object = NotImplemented
+
+    @abstractmethod
+    def __init__(self, wrapper: BaseDatabaseWrapper, patience: float) -> None:
+        """Connect to the database that a wrapper is configured for."""
 
     @abstractmethod
     def transact(self, statements: Sequence[str], patience: float) -> Rows:

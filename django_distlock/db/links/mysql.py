@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_distlock.clock import monotonic
 from django_distlock.db.links.base import LinkError, Rows, SocketLink
 
 #: A backstop, in seconds, for reads and writes that the driver cannot hand over.

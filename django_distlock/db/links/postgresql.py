@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_distlock.clock import monotonic
 from django_distlock.db.links.base import LinkError, Rows, SocketLink
 from django_distlock.db.raw import sqlstate
 
 # The states of libpq's polling functions, which psycopg2 numbers differently.
-LIBPQ_READING, LIBPQ_WRITING = 1, 2
+LIBPQ_WAITING, LIBPQ_WRITING = {1, 2}, 2
 PSYCOPG2_DONE, PSYCOPG2_WRITING = 0, 2
 BOOLEAN = 16
 PYTHON_ONLY = ("cursor_factory", "context", "prepare_threshold", "row_factory")
@@ -93,10 +93,7 @@ class Psycopg3Link(PostgreSQLLink):
     def connect(self, params: dict[str, Any], deadline: float) -> None:
         target = self.driver.conninfo.make_conninfo(**params)
         self.connection = self.driver.pq.PGconn.connect_start(target.encode())
-        while (state := self.connection.connect_poll()) in {
-            LIBPQ_READING,
-            LIBPQ_WRITING,
-        }:
+        while (state := self.connection.connect_poll()) in LIBPQ_WAITING:
             self.fd = self.connection.socket
             self.ready(deadline, writing=state == LIBPQ_WRITING)
         if self.connection.status != self.driver.pq.ConnStatus.OK:

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_distlock.clock import monotonic
 from django_distlock.db.links.base import Link, LinkError, Rows
 from django_distlock.waiting import backoff
 
@@ -58,7 +59,7 @@ class SQLiteLink(Link):
 
     def transact(self, statements: Sequence[str], patience: float) -> Rows:
         # SQLite's own wait sleeps for up to 100 ms at a time, and blocks gevent.
-        deadline, gaps = time.monotonic() + patience, backoff(0.0001, 0.005)
+        deadline, gaps = monotonic() + patience, backoff(0.0001, 0.005)
         while True:
             try:
                 self._check_file()
@@ -67,7 +68,7 @@ class SQLiteLink(Link):
                 if "database is locked" not in str(error):
                     raise LinkError(error) from error
                 self.connection.rollback()
-                if time.monotonic() > deadline:
+                if monotonic() > deadline:
                     raise TimeoutError("the lock file stayed busy") from error
                 time.sleep(next(gaps))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from django.db import NotSupportedError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.db.links.base import Link
@@ -15,4 +16,10 @@ VENDORS = ("postgresql", "mysql", "sqlite")
 def link_class(wrapper: BaseDatabaseWrapper) -> type[Link]:
     if wrapper.vendor == "postgresql":
         return postgresql_link_class(wrapper)
-    return MySQLLink if wrapper.vendor == "mysql" else SQLiteLink
+    if wrapper.vendor == "mysql":
+        return MySQLLink
+    if wrapper.vendor == "sqlite":
+        return SQLiteLink
+    raise NotSupportedError(
+        f"Database {wrapper.alias!r} is not PostgreSQL, MySQL or SQLite."
+    )

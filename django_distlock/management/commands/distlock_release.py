@@ -8,6 +8,8 @@ from django_distlock.management.base import LockCommand
 from django_distlock.operations.release import Release
 from django_distlock.text import printable
 
+ALL_CLEAR = "No open transaction blocks the waiters."
+
 
 class Command(LockCommand):
     help = "Show who holds a lock, ask, and take it from them."
@@ -40,18 +42,8 @@ class Command(LockCommand):
         if not outcome.released:
             raise CommandError("That holder has gone by itself. Nothing was released.")
         self.stdout.write(self.style.SUCCESS("Released."))
-        for database, session in outcome.still_open:
-            where = f"connection {session} of " if session else ""
-            self._say(
-                f"An open transaction on {where}database {database!r} still blocks the"
-                " waiters. End the holder's process, or that connection."
-            )
-        for database in outcome.silent:
-            self._say(
-                f"Database {database!r} could not be asked for open transactions."
-            )
-        if not outcome.still_open and not outcome.silent:
-            self._say("No open transaction blocks the waiters.")
+        for line in list(outcome.warnings()) or [ALL_CLEAR]:
+            self._say(line)
 
     def _confirmed(self) -> bool:
         self.stdout.flush()

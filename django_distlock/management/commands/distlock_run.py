@@ -13,7 +13,7 @@ from django_distlock.core.options import MAX_LABEL_LENGTH
 from django_distlock.durations import to_period, to_seconds
 from django_distlock.exceptions import LockLost, LockTimeout
 from django_distlock.jobs.program import supervise
-from django_distlock.jobs.schedule import Run
+from django_distlock.jobs.schedule import ENCLOSING_JOB, Run
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.text import printable
 
@@ -95,14 +95,14 @@ class Command(LockCommand):
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close()  # The program may run for months.
-        code = None
+        code, env = None, os.environ | {ENCLOSING_JOB: run.key}
         try:
-            code = supervise(program, held, to_seconds(options["grace"], "--grace"))
+            code = supervise(
+                program, env, held, to_seconds(options["grace"], "--grace")
+            )
         except OSError as error:
-            missing = isinstance(error, FileNotFoundError)
-            raise CommandError(
-                printable(error), returncode=127 if missing else 126
-            ) from None
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            raise CommandError(printable(error), returncode=status) from None
         finally:
             run.end(succeeded=code == 0)
         return code

@@ -12,7 +12,7 @@ from django.core.management import CommandError, CommandParser
 
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.operations.report import Report, gather
-from django_distlock.text import brief, printable
+from django_distlock.text import age, brief, printable
 
 TROUBLE = 1
 WATCH_INTERVAL = 1.0
@@ -48,15 +48,13 @@ class Command(LockCommand):
         if down := [status.alias for status in report.backends if not status.ok]:
             raise CommandError(f"Not answering: {down}.", returncode=self.unavailable)
         if options["older_than"] is not None and (report.locks or report.deadlocks):
-            found = (
-                f"Old locks: {len(report.locks)}. Deadlocks: {len(report.deadlocks)}."
-            )
+            old, cycles = len(report.locks), len(report.deadlocks)
+            found = f"Old locks: {old}. Deadlocks: {cycles}."
             raise CommandError(found, returncode=TROUBLE)
 
     def _show(self, options: dict[str, Any]) -> Report:
-        report = gather(
-            options["backend"], options["pattern"], float(options["older_than"] or 0)
-        )
+        older_than = float(options["older_than"] or 0)
+        report = gather(options["backend"], options["pattern"], older_than)
         if options["json"]:
             records = [record for status in report.locks for record in status.records]
             text = json.dumps(vars(report) | {"locks": records}, default=_plain)
@@ -89,10 +87,9 @@ class Command(LockCommand):
 
     def _backends(self, report: Report) -> Iterator[Row]:
         for backend in report.backends:
-            answer = (
-                f"in {backend.latency_ms} ms" if backend.ok else f"no: {backend.error}"
-            )
+            good, bad = f"in {backend.latency_ms} ms", f"no: {backend.error}"
             colour = str if backend.ok else self.style.ERROR
+            answer = good if backend.ok else bad
             yield colour, [backend.alias, backend.kind, backend.location, answer]
 
     def _claims(self, report: Report) -> Iterator[Row]:
@@ -104,10 +101,8 @@ class Command(LockCommand):
                 state = "held" if place < 1 else f"waiting #{place}"
                 what = claim.name, claim.backend, claim.mode, state
                 who = claim.host, claim.pid, claim.label, claim.site
-                yield (
-                    colour if place < 1 else str,
-                    [*what, _age(report, claim.since), *who],
-                )
+                cells = [*what, age(claim.since, report.now), *who]
+                yield colour if place < 1 else str, cells
 
     def _blockers(self, report: Report) -> Iterator[Row]:
         for row in report.blockers:
@@ -117,10 +112,9 @@ class Command(LockCommand):
 
     def _jobs(self, report: Report) -> Iterator[Row]:
         for job in report.jobs:
-            colour = (
-                str if job.outcome in {"running", "succeeded"} else self.style.ERROR
-            )
-            per, ago = brief(job.per) if job.per else "", _age(report, job.started)
+            well = job.outcome in {"running", "succeeded"}
+            colour = str if well else self.style.ERROR
+            per, ago = brief(job.per) if job.per else "", age(job.started, report.now)
             yield colour, [job.name, per, f"{ago} ago", job.host, job.outcome]
 
     def _table(self, heading: str, source: Iterator[Row]) -> Iterator[str]:
@@ -135,10 +129,6 @@ class Command(LockCommand):
         yield ""
         for colour, line in zip(colours, cells, strict=True):
             yield colour("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _age(report: Report, moment: datetime) -> str:
-    return brief((report.now - moment).total_seconds())
 
 
 def _plain(value: object) -> object:

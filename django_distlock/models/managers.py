@@ -1,0 +1,93 @@
+"""``LockingManager``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from django.db import models, router, transaction
+from django.db.models import Q
+
+from django_distlock.core.options import Timeout
+from django_distlock.db import private
+from django_distlock.models.bulk import bump
+from django_distlock.models.fields import version_field
+from django_distlock.models.querysets import STRATEGY, LockingQuerySet, M
+
+if TYPE_CHECKING:
+    # What from_queryset() makes, spelled out for type checkers.
+    class _Manager(models.Manager[M]):
+        def locked(
+            self,
+            *conditions: Q,
+            strategy: str | None = ...,
+            timeout: Timeout = ...,
+            shared: bool = ...,
+            bump_version: bool = ...,
+            **lookups: Any,
+        ) -> AbstractContextManager[M]: ...
+        def locked_all(
+            self,
+            *,
+            strategy: str | None = ...,
+            timeout: Timeout = ...,
+            shared: bool = ...,
+            bump_version: bool = ...,
+            skip_locked: bool = ...,
+        ) -> AbstractContextManager[list[M]]: ...
+        def modify(
+            self, change: Callable[[M], object], /, *conditions: Q, **options: Any
+        ) -> M: ...
+        async def amodify(
+            self, change: Callable[[M], object], /, *conditions: Q, **options: Any
+        ) -> M: ...
+        def select_for_share(
+            self, nowait: bool = ..., skip_locked: bool = ..., of: Sequence[str] = ...
+        ) -> LockingQuerySet[M]: ...
+        def all(self) -> LockingQuerySet[M]: ...
+        def filter(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
+        def exclude(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
+        def order_by(self, *fields: Any) -> LockingQuerySet[M]: ...
+        def select_related(self, *fields: Any) -> LockingQuerySet[M]: ...
+        def using(self, alias: str | None) -> LockingQuerySet[M]: ...
+
+else:
+    _Manager = models.Manager.from_queryset(LockingQuerySet)
+
+
+class LockingManager(_Manager[M]):
+    """Has the methods of ``LockingQuerySet``, and a strategy for them."""
+
+    def __init__(self, strategy: str | None = None) -> None:
+        super().__init__()
+        self.strategy = strategy
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Django makes the manager of a reverse foreign key from the default one.
+        add = cls.__module__.startswith("django.") and vars(cls).get("add")
+        if add and "bulk" in inspect.signature(add).parameters:
+            private.override(cls, "add", _add)
+
+    def get_queryset(self) -> Any:
+        rows = super().get_queryset()
+        # A related manager is made without the default one's arguments.
+        usual = self.model._default_manager if hasattr(self, "instance") else self
+        if strategy := getattr(usual, "strategy", None):
+            private.query_notes(rows)[STRATEGY] = strategy
+        return rows
+
+
+def _add(
+    original: Callable[..., None], manager: Any, *objs: Any, bulk: bool = True
+) -> None:
+    """``add()`` updates rows behind their manager's back, so raise their versions."""
+    version = version_field(manager.model)
+    if not (version and bulk):
+        return original(*objs, bulk=bulk)
+    using = router.db_for_write(manager.model, instance=manager.instance)
+    with transaction.atomic(using):
+        original(*objs)
+        return bump(LockingQuerySet(manager.model, using=using), objs, version)
