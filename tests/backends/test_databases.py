@@ -22,7 +22,7 @@ from django_distlock.core.registry import get_backend
 from tests.app.models import Tally
 from tests.contract.test_transactions import each_form, race
 from tests.faults.workload import skew_clock
-from tests.support.locks import await_waiters, hold, in_thread, is_free
+from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.proxy import Proxy
 from tests.support.servers import (
     Galera,
@@ -36,6 +36,11 @@ from tests.support.servers import (
 from tests.support.stores.databases import sql
 
 ON_SERVERS = ("postgresql", "mysql", "table-postgresql", "table-mysql")
+
+
+def seat_of(name):
+    """Return the connection on which someone waits in the server's own queue."""
+    return next((record.session for record in listed(name, "waiting")), None)
 
 
 @pytest.mark.stores("pgbouncer")
@@ -126,6 +131,20 @@ def test_a_crowd_on_one_name_does_not_keep_others_waiting(store):
         assert len(get_backend().pool.sessions) <= 4
     for thread in crowd:
         thread.result(20)
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_waiter_with_no_connection_to_wait_on_is_not_overtaken(store):
+    store.configure(OPTIONS={"max_connections": 2})
+    with lock("a"):
+        seated = in_thread(lambda: lock("a").acquire().release())
+        eventually(lambda: seat_of("a"))
+        with lock("b"):
+            polling = in_thread(lock("b").acquire)
+            await_waiters("b")
+        assert not is_free("b")
+        polling.result(20).release()
+    seated.result(20)
 
 
 @pytest.mark.stores("mysql")
@@ -254,8 +273,7 @@ def test_a_waiter_whose_own_connection_ends_is_told(store, spawn):
 
     with lock("a"):
         waiter = spawn(wait)
-        kill = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE NOT granted"
-        eventually(lambda: sql(kill))
+        sql(f"SELECT pg_terminate_backend({eventually(lambda: seat_of('a'))})")
         with pytest.raises(BackendUnavailable):
             waiter.result()
 

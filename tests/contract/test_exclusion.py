@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from django_distlock import Deadlock, LockTimeout, lock
+from django_distlock import Deadlock, LockTimeout, lock, testing
 from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.servers import eventually
@@ -60,9 +60,8 @@ def test_waiters_are_served_in_order_of_arrival(spawn, tmp_path):
     for waiter in waiters:
         waiter.result()
     order = log.read_text()
-    assert (
-        order if get_backend().supports_fairness else "".join(sorted(order))
-    ) == "0123"
+    assert sorted(order) == list("0123")
+    assert order == "0123" or not get_backend().supports_fairness
 
 
 def test_threads_sharing_one_lock_object_are_never_inside_together(store):
@@ -80,6 +79,23 @@ def test_threads_sharing_one_lock_object_are_never_inside_together(store):
     for thread in [in_thread(work) for _ in range(12)]:
         thread.result(60)
     assert not crowded
+
+
+def test_threads_that_share_a_lock_object_each_leave_their_own_block(store):
+    semaphore = lock("a", limit=2)
+    inside, leave = threading.Event(), threading.Event()
+
+    def stay():
+        with semaphore:
+            inside.set()
+            assert leave.wait(20)
+
+    with semaphore as mine:
+        other = in_thread(stay)
+        assert inside.wait(20)
+    assert "released" in repr(mine)
+    leave.set()
+    other.result(20)
 
 
 def test_readers_share_and_do_not_starve_a_writer(store):
@@ -118,12 +134,8 @@ def test_a_semaphore_admits_its_limit_and_a_waiter_takes_any_free_place(spawn):
 
 def test_callers_that_disagree_each_obey_their_own_limit(store):
     with lock("a", limit=2).acquire(), lock("a", limit=2).acquire():
-        assert [is_free("a", limit=n) for n in (1, 2, 3, 1000)] == [
-            False,
-            False,
-            True,
-            True,
-        ]
+        admitted = [n for n in (1, 2, 3, 1000) if is_free("a", limit=n)]
+    assert admitted == [3, 1000]
 
 
 def test_several_names_are_taken_all_or_none(store):
@@ -139,6 +151,15 @@ def test_several_names_are_taken_all_or_none(store):
     with waiter.result(20):
         assert not any(map(is_free, "abc"))
     assert all(map(is_free, "abc"))
+
+
+def test_a_name_that_is_lost_while_waiting_for_the_next_is_taken_again(store):
+    with lock("b").acquire():
+        waiter = in_thread(lock("a", "b").acquire)
+        await_waiters("b")
+        testing.lose("a")
+    with waiter.result(20):
+        assert not is_free("a")
 
 
 def test_names_in_opposite_orders_do_not_deadlock(spawn):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from django_distlock import BackendUnavailable, once, testing
 from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
-from tests.support.locks import in_thread, together
+from tests.support.locks import in_thread, is_free, together
 from tests.support.stores.databases import sql
 
 HOUR = 3600
@@ -92,10 +92,18 @@ def test_a_failure_uses_up_its_period_unless_asked(retry_failed, expected):
 def test_a_rollback_around_it_makes_a_failed_run_not_a_forgotten_one(
     database, savepoint
 ):
+    def under_the_lock(execute, statement, *args):
+        assert "distlock_job" not in statement or not is_free("job")
+        return execute(statement, *args)
+
     runs = []
     job = once("job", per=HOUR)(lambda: runs.append(1))
     for number in 1, 2:
-        with suppress(KeyError), transaction.atomic():
+        with (
+            connection.execute_wrapper(under_the_lock),
+            suppress(KeyError),
+            transaction.atomic(),
+        ):
             with transaction.atomic() if savepoint else nullcontext():
                 job()
                 raise KeyError
@@ -114,6 +122,22 @@ def test_its_end_is_recorded_though_it_outlasted_its_connection(database):
 
     job()
     assert Job.objects.get().outcome == "succeeded"
+
+
+def test_two_who_both_hold_a_lock_still_make_one_run(database, settings):
+    def overtake(execute, statement, *args):
+        if statement.startswith("UPDATE") and not runs:
+            in_thread(job("memory")).result(20)
+        return execute(statement, *args)
+
+    def job(backend):
+        return once("job", per=HOUR, backend=backend)(lambda: runs.append(backend))
+
+    runs, memory = [], {"BACKEND": "django_distlock.backends.locmem.LocMemBackend"}
+    settings.DISTLOCK = {"default": {}, "memory": memory}
+    with connection.execute_wrapper(overtake):
+        job("default")()
+    assert runs == ["memory"]
 
 
 def test_a_job_inside_itself_is_refused():

@@ -292,6 +292,16 @@ def test_a_conditional_update_of_a_child_table_has_one_winner():
     assert rival.result(20) == 0
 
 
+@pytest.mark.stores("postgresql")
+def test_bulk_update_waits_for_an_open_change_and_then_conflicts():
+    mine, theirs = two_copies()
+    with transaction.atomic():
+        mine.save()
+        rival = in_thread(Item.objects.bulk_update, [theirs], ["name"])
+        eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+    assert isinstance(rival.exception(20), VersionConflict)
+
+
 def test_a_conflict_in_a_commit_callback_does_not_repeat_the_work():
     _, stale = two_copies()
 
