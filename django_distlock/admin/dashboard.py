@@ -97,6 +97,7 @@ class LockAdmin(ModelAdmin):
             "oldest": max((status.age for status in report.locks), default=0),
             "longest": max((len(status.waiters) for status in report.locks), default=0),
             "may_release": self.has_release_permission(request),
+            **(extra_context or {}),
         }
         live = request.headers.get("X-Distlock-Refresh")
         return self._render(request, "live.html" if live else "dashboard.html", context)
