@@ -54,20 +54,19 @@ def a_product_to_work_on():
 def run_page(page, redis_url):
     call_command("migrate", run_syncdb=True, verbosity=0)
     names = {"__name__": "tests.app.models"}
-    if "class Product(" not in PAGES[page]:
+    if "Product" in PAGES[page] and "class Product(" not in PAGES[page]:
         names["Product"] = a_product_to_work_on()
     for block in blocks(page, "python"):
         # A model must have its table before the rest of its block uses it.
         for part in re.split(r"\n\n\n(?=\S)", block):
             exec(part, names)
             create_tables()
-        if settings := {
-            key: names.pop(key) for key in ("DISTLOCK", "CACHES") if key in names
-        }:
-            with override_settings(**settings):
-                for alias in settings.get("DISTLOCK", ()):
-                    if "max_connections" not in block:  # Those need their database.
-                        get_backend(alias)
+        settings = {k: names.pop(k) for k in ("DISTLOCK", "CACHES") if k in names}
+        with override_settings(**settings):
+            for alias in settings.get("DISTLOCK", ()):
+                # Other stores' examples name hosts that are not ours to call.
+                if get_backend(alias).database:
+                    lock("a", backend=alias).acquire().release()
     for block in blocks(page, "html+django"):
         assert "idempotency_key" in engines["django"].from_string(block).render(
             {"csrf_token": "x"}
@@ -135,8 +134,20 @@ USES = {
 }
 
 
+#: The pages whose examples are for one database.
+VENDORS = {"docs/stores/postgresql": "postgresql", "docs/stores/mysql": "mysql"}
+
+
+@pytest.mark.stores(*VENDORS.values())
+def test_the_examples_for_one_database_run(store, spawn):
+    (page,) = [page for page in VENDORS if VENDORS[page] == store.name]
+    spawn(run_page, page, None).result()
+
+
 @pytest.mark.stores("sqlite")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p not in VENDORS]
+)
 def test_the_examples_run(store, spawn, tmp_path, page):
     redis_url = running(Redis).url if page == "docs/moving" else None
     where = store.database | {"NAME": str(tmp_path / "db")}, {}

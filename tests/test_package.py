@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from django.conf import settings
 
 from tests.support.programs import python
 
@@ -68,15 +69,26 @@ def project(installed, tmp_path):
     return run, add_settings
 
 
-def test_it_locks_across_processes_with_one_line_of_settings(installed, project):
+def test_it_has_every_file(installed):
     def files(root):
         paths = (root / "django_distlock").rglob("*.*")
         return {path.relative_to(root) for path in paths if path.suffix != ".pyc"}
 
     assert files(installed) == files(ROOT)
+
+
+def test_it_locks_across_processes_with_one_line_of_settings(project):
     run, _ = project
     run("manage.py", "migrate")
     run("manage.py", "makemigrations", "--check")
+    assert run("manage.py", "shell", "-v0", "-c", RACE) == "True\n"
+
+
+@pytest.mark.stores("postgresql", "redis")
+def test_it_moves_to_another_store_by_settings_alone(store, project):
+    run, add_settings = project
+    add_settings(f"DATABASES = {{'default': {store.database!r}}}")
+    add_settings(f"DISTLOCK = {settings.DISTLOCK!r}")
     assert run("manage.py", "shell", "-v0", "-c", RACE) == "True\n"
 
 
@@ -91,6 +103,7 @@ def test_a_users_own_tests_run_and_their_database_is_dropped(
     (tmp_path / "test_mine.py").write_text(USERS_TESTS)
     run("manage.py", "test", "--noinput")
     run("manage.py", "test", "--noinput", "--parallel", "2")
+    run("-m", "pytest", "--ds=new.settings", "-W", "error", "-n2")
     assert not list(tmp_path.glob("test*.db*"))
 
 
