@@ -43,11 +43,11 @@ class atomic_lock(Block):
     def __enter__(self) -> Held:
         own = transaction_of(connections[self.using])
         held = Held(self, current_owner(), self.timeout)
+        last = held.asked + held.fence_timeout
         if own.connection.vendor != "sqlite" or own.is_open():
-            return self._begin(held, own, held.fence_deadline(held.asked))
+            return self._begin(held, own, last)
         # Whoever has SQLite's one write lock may be waiting for our name, so wait
         # for it in short turns, and let go of the name between them.
-        last = held.fence_deadline(held.asked)
         while True:
             try:
                 return self._begin(held, own, last, turn=SQLITE_TURN)

@@ -50,13 +50,14 @@ class Block(Options[Held]):
         return block
 
     def at_once(self) -> Self:
-        """Do not wait for the name, but do wait for the database's fence.
+        """Return a copy that waits for the database's fence, but not for the name.
 
         On SQLite the fence is shared by all names, so it says nothing of this one.
         """
-        self.timeout = 0
-        self.fence_timeout = get_backend(self.backend).config.timeout
-        return self
+        block = copy.copy(self)
+        block.timeout = 0
+        block.fence_timeout = get_backend(self.backend).config.timeout
+        return block
 
     def _take(self, held: Held, opened: Transaction | None = None) -> None:
         """Acquire inside whatever transactions are open, and tie the lock to them."""
@@ -68,7 +69,7 @@ class Block(Options[Held]):
             for outer in around:
                 if outer.can_commit() and outer.fence.at_entry and not held.reentered:
                     began: Began = "just now" if outer is opened else "before"
-                    guard.fence(outer, [held], held.fence_deadline(held.asked), began)
+                    guard.fence(outer, [held], held.asked + held.fence_timeout, began)
             held.check()
             for outer in around:
                 held.pin(outer)

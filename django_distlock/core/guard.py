@@ -66,8 +66,8 @@ def _guard(
             if _identity(held) not in transaction.fenced and not held.lost
         ]
         if unfenced and not _CONTROL.match(sql):
-            now = monotonic()
-            fence(transaction, unfenced, min(h.fence_deadline(now) for h in unfenced))
+            timeout = min(held.fence_timeout for held in unfenced)
+            fence(transaction, unfenced, monotonic() + timeout)
             for held in unfenced:
                 # A task cannot see, on entry, the transaction of the thread around it.
                 if held.loop and held.options.until_commit:
@@ -95,11 +95,12 @@ def fence(
     if blocked is not None:
         held = next(held for held in guards if blocked in held.names)
         raise LockTimeout(
-            f"Lock {blocked!r} was still fenced after {held.timeout:g} s: an earlier"
-            f" transaction on database {transaction.connection.alias!r} is still open.",
+            f"Lock {blocked!r} was still fenced after {held.fence_timeout:g} s: an"
+            f" earlier transaction on database {transaction.connection.alias!r} is"
+            " still open.",
             name=blocked,
             backend=held.options.backend,
-            timeout=held.timeout,
+            timeout=held.fence_timeout,
         )
     transaction.fenced.update(map(_identity, guards))
 

@@ -101,8 +101,9 @@ class Holding:
         """Whether the owner already held all of the names."""
         return all(len(claim.users) > 1 for claim in self.claims.values())
 
-    def fence_deadline(self, start: float) -> float:
-        return start + (self.options.fence_timeout or self.timeout)
+    @property
+    def fence_timeout(self) -> float:
+        return self.options.fence_timeout or self.timeout
 
     def release(self) -> None:
         """Let go of the lock, from any thread. A second call does nothing."""

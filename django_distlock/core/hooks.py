@@ -47,8 +47,6 @@ def _connected(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
         _database_names[connection.alias] = name
         # The test runner has put another database behind the alias.
         registry.forget(lambda b: on_this_database(b) and b.database_name != name)
-    if guard_sql not in connection.execute_wrappers:
-        # First, because execute_wrapper() removes the last when its block ends.
-        connection.execute_wrappers.insert(0, guard_sql)
+    if private.add_execute_wrapper(connection, guard_sql):
         private.before_test_database_goes(connection, leave_test_database)
     transaction_of(connection).autocommit_changed()

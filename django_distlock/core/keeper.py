@@ -133,16 +133,15 @@ class Keeper:
     def publish_held(self) -> None:
         """Have every lock that is held listed now, not in a round or two."""
         for claim in self._claims():
-            claim.published |= claim.granted
+            claim.wanted_listed |= claim.granted
         if self.running:
             self._attempt(self._publish)
 
     def _publish(self) -> None:
         with self._publishing:
-            old, claims = monotonic() - TICK, self._claims()
-            self.backend.publish(
-                [c for c in claims if (c.published or c.asked < old) and not c.lost]
-            )
+            old = monotonic() - TICK
+            worth = [c for c in self._claims() if c.wanted_listed or c.asked < old]
+            self.backend.publish([claim for claim in worth if not claim.lost])
 
 
 def _has_ended(owner: object, threads: set[threading.Thread]) -> bool:

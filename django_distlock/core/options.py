@@ -29,7 +29,7 @@ class Options(Generic[Handle]):
     templates: Mapping[str, str] = MappingProxyType({})
     #: What listings show as the place that asked, instead of the caller's line.
     site = ""
-    #: Seconds to wait at the database's fence, if not what is left of ``timeout``.
+    #: Seconds to wait at the database's fence, if that differs from ``timeout``.
     fence_timeout: float | None = None
     #: Whether the store may keep the lock in the caller's own transaction.
     may_ride = True

@@ -37,7 +37,7 @@ class Tenure(Claim):
     template = ""
     asked = 0.0
     #: Whether a listing has asked for it, however young it is.
-    published = False
+    wanted_listed = False
     #: When the caller got the lock, and when renewal stops.
     acquired = math.inf
     renew_until = math.inf

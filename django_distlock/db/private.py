@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import BaseConstraint, Field, Manager, Model, QuerySet
+from django.db.backends.utils import truncate_name
+from django.db.models import CheckConstraint, Field, Manager, Model, Q, QuerySet
+from django.db.models.expressions import DatabaseDefault
+from django.db.models.query_utils import DeferredAttribute
 from django.db.models.sql import Query
+
+# Connections and transactions
 
 
 def around_transaction_end(
@@ -31,12 +37,18 @@ def around_transaction_end(
                 original()
                 committed = committing
             finally:
-                after(committed)
+                # SQLite keeps a transaction whose commit has failed.
+                if committed or not (committing and _sqlite_is_open(connection)):
+                    after(committed)
 
         setattr(connection, method, hooked)
 
     for method in "_commit", "_rollback", "_close":
         hook(method)
+
+
+def _sqlite_is_open(connection: BaseDatabaseWrapper) -> bool:
+    return getattr(connection.connection, "in_transaction", False)
 
 
 def after_call(target: object, method: str, callback: Callable[..., None]) -> None:
@@ -51,6 +63,30 @@ def after_call(target: object, method: str, callback: Callable[..., None]) -> No
             callback(*args, **kwargs)
 
     setattr(target, method, hooked)
+
+
+def after_savepoint(
+    connection: BaseDatabaseWrapper, callback: Callable[[str], None]
+) -> None:
+    """Call back with the id of each new savepoint, ``atomic()``'s or not."""
+    after_call(connection, "_savepoint", callback)
+
+
+def add_execute_wrapper(connection: BaseDatabaseWrapper, wrapper: Any) -> bool:
+    """Wrap a connection's statements for good. Return False if it already was."""
+    if new := wrapper not in connection.execute_wrappers:
+        # First, because execute_wrapper() removes the last when its block ends.
+        connection.execute_wrappers.insert(0, wrapper)
+    return new
+
+
+def was_closed_inside(connection: BaseDatabaseWrapper) -> bool:
+    return connection.closed_in_transaction
+
+
+def must_roll_back(connection: BaseDatabaseWrapper) -> bool:
+    """Like ``get_rollback()``, which refuses a transaction that is not ``atomic()``."""
+    return connection.needs_rollback
 
 
 def in_test_case(connection: BaseDatabaseWrapper) -> bool:
@@ -99,6 +135,8 @@ def before_test_database_goes(
 
     creation._destroy_test_db, creation._clone_test_db = destroying, cloning
 
+
+# Models and querysets
 
 #: A field, and the value that an UPDATE gives it.
 Assignments = dict["Field[Any, Any]", Any]
@@ -153,9 +191,40 @@ def notes(instance: Model) -> dict[str, Any]:
     return vars(instance._state)
 
 
-def add_constraint(model: type[Model], constraint: BaseConstraint) -> None:
-    """Add a constraint that migrations see, whatever ``Meta`` the model declares."""
+def around_related_add(manager: Any, wrapper: Callable[..., None]) -> None:
+    """Override ``add()`` on the reverse managers that Django makes from a class."""
+
+    def subclassed(cls: Any, /, **kwargs: Any) -> None:
+        usual(cls, **kwargs)
+        add = cls.__module__.startswith("django.") and vars(cls).get("add")
+        if add and "bulk" in inspect.signature(add).parameters:  # Not many-to-many.
+            override(cls, "add", wrapper)
+
+    if manager is not Manager and not hasattr(manager, "distlock_add"):
+        usual = getattr(manager.__init_subclass__, "__func__", lambda cls: None)
+        manager.distlock_add, manager.__init_subclass__ = True, classmethod(subclassed)
+
+
+def after_batch_load(field: Any, callback: Callable[[Model], None]) -> None:
+    """Call back when Django 6.1 loads a deferred field with no ``refresh_from_db``."""
+
+    class Attribute(DeferredAttribute):
+        def fetch_many(self, instances: Any) -> None:
+            super().fetch_many(instances)
+            for instance in instances:
+                callback(instance)
+
+    setattr(field.model, field.attname, Attribute(field))
+
+
+def awaits_db_default(instance: Model, field: Any) -> bool:
+    return isinstance(getattr(instance, field.attname), DatabaseDefault)
+
+
+def add_constraint(model: type[Model], name: str, condition: Q) -> None:
+    """Add a check that migrations see, whatever ``Meta`` the model declares."""
     meta = model._meta
+    constraint = CheckConstraint(condition=condition, name=truncate_name(name, 60))
     meta.constraints = [*meta.constraints, constraint]
     meta.original_attrs["constraints"] = meta.constraints
 
@@ -172,6 +241,10 @@ def replace_automatic_manager(model: type[Model], manager: Manager[Any]) -> None
 def query_notes(queryset: QuerySet[Any]) -> dict[str, Any]:
     """Return a place for facts about a queryset, which its clones keep."""
     return vars(queryset.query)
+
+
+def is_sliced(queryset: QuerySet[Any]) -> bool:
+    return queryset.query.is_sliced
 
 
 def for_writing(queryset: QuerySet[Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+LOCK_NOT_AVAILABLE, DEADLOCK_DETECTED = "55P03", "40P01"
 ADVISORY_LOCKS = (
     "(SELECT classid::bigint << 32 | objid::bigint AS key, pid, granted FROM pg_locks"
     " WHERE locktype = 'advisory' AND objsubid = 1 AND database ="

@@ -37,9 +37,13 @@ class Transaction:
         self.pristine = False
         #: In a forked child, the parent's connection, whose transaction is not ours.
         self.inherited: object = None
-        self._undo: list[tuple[set[str | None], Callable[[], None]]] = []
+        self._undo: list[Callable[[], None]] = []
+        #: How long that list was at each savepoint.
+        self._marks: dict[str, int] = {}
         private.around_transaction_end(connection, self._ending, self._ended)
         private.after_call(connection, "set_autocommit", self.autocommit_changed)
+        private.after_savepoint(connection, self._mark)
+        private.after_call(connection, "savepoint_commit", self._unmark)
         private.after_call(connection, "savepoint_rollback", self._rolled_back_to)
         weakref.finalize(self, maybe_open.discard, id(self))
         _all.add(self)
@@ -51,14 +55,14 @@ class Transaction:
             not connection.autocommit
             and connection.connection is not None
             and connection.connection is not self.inherited
-            and not connection.closed_in_transaction
+            and not private.was_closed_inside(connection)
             and not private.only_in_test_case(connection)
         )
 
     def can_commit(self) -> bool:
         return (
             self.is_open()
-            and not self.connection.needs_rollback
+            and not private.must_roll_back(self.connection)
             and not private.in_test_case(self.connection)
         )
 
@@ -80,14 +84,27 @@ class Transaction:
             private.after_atomic_block(self.connection, self._block_ended)
 
     def on_rollback(self, callback: Callable[[], None]) -> None:
-        """Call back if what has just been written is undone."""
-        if not self.connection.autocommit:
-            self._undo.append((set(self.connection.savepoint_ids), callback))
+        """Call back if what is written next is undone, in whatever way.
 
-    def _rolled_back_to(self, sid: str) -> None:
+        The callback must not use the connection, which may be closed.
+        """
+        self._undo.append(callback)
+
+    def _mark(self, sid: str) -> None:
+        self._marks[sid] = len(self._undo)
+
+    def _unmark(self, sid: str) -> None:
+        self._marks.pop(sid, None)
+
+    def _rolled_back_to(self, sid: str | None) -> None:
+        if sid is None:  # What savepoint() gives where it has made none.
+            return
         self.fenced.clear()  # PostgreSQL has freed the locks taken since.
-        while self._undo and sid in self._undo[-1][0]:
-            self._undo.pop()[1]()
+        self._unwind(self._marks.get(sid, 0))
+
+    def _unwind(self, mark: int) -> None:
+        while len(self._undo) > mark:
+            self._undo.pop()()
 
     def _block_ended(self) -> None:
         if private.only_in_test_case(self.connection):
@@ -105,9 +122,10 @@ class Transaction:
             self.before_end.pop()(committing)
 
     def _ended(self, committed: bool) -> None:
-        undo, self._undo = self._undo, []
-        for _, callback in () if committed else reversed(undo):
-            callback()
+        if committed:
+            self._undo.clear()
+        self._unwind(0)
+        self._marks.clear()
         self._let_go()
 
     def _let_go(self) -> None:

@@ -10,12 +10,18 @@ from django.db import DatabaseError, connections, transaction
 
 from django_distlock.clock import monotonic
 from django_distlock.conf import read_config
-from django_distlock.db.raw import run_raw, sqlstate
+from django_distlock.db.raw import (
+    DEADLOCK_DETECTED,
+    LOCK_NOT_AVAILABLE,
+    run_raw,
+    sqlstate,
+)
 from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import Deadlock, LockTimeout
 
-TIMED_OUT = {"55P03", 1205, 3572}
-DEADLOCKED = {"40P01", 1213}
+# PostgreSQL's codes, and then MySQL's.
+TIMED_OUT = {LOCK_NOT_AVAILABLE, 1205, 3572}
+DEADLOCKED = {DEADLOCK_DETECTED, 1213}
 LONGEST = 2_000_000
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent import futures
+from contextlib import closing, contextmanager
 from typing import Any
 
 from django.db import Error, connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_distlock.background import in_background
 from django_distlock.core.held import Held
 from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import Deadlock, LockError
@@ -21,6 +23,8 @@ from django_distlock.process import this_process
 #: The part of a period after which the next may start. Hosts that are a tenth
 #: apart ask for one period by 0.1, and for the next no sooner than 0.9.
 DUE = 0.8
+#: Seconds that the end of a transaction waits for a run to be recorded again.
+PATIENCE = 10
 #: In the environment of a program under ``distlock_run``: the key of its job.
 ENCLOSING_JOB = "DISTLOCK_JOB"
 
@@ -81,13 +85,18 @@ class Run:
             # A full period on, so that calling more often cannot run it more often.
             self.record["anchor"] = max(job.anchor + self.period, job.now)
             self.record["period"] = self.period
-        return self._write(finished=None, outcome=job.RUNNING)
+        if not self._write(finished=None, outcome=job.RUNNING):
+            return False
+        if (around := transaction_of(self.connection)).can_commit():
+            # The newest callback runs first, and so while the lock is still held.
+            around.on_rollback(lambda: around.at_end(self._record_again))
+        return True
 
     def end(self, *, succeeded: bool) -> None:
         model, connection = self.jobs.model, self.connection
         outcome = model.SUCCEEDED if succeeded and not self.held.lost else model.FAILED
         mine = self.jobs.filter(pk=self.key, started=self.record["started"])
-        with self._quietly():
+        with self._quietly(), self.held.unguarded():
             idle = connection.connection and not connection.in_atomic_block
             if idle and not connection.is_usable():
                 connection.close()  # A long job may outlast its connection.
@@ -101,27 +110,24 @@ class Run:
     def _write(self, **state: object) -> bool:
         # Conditional, so that even two who both think they hold the lock run once.
         unchanged = self.jobs.filter(pk=self.key, started=self.previous)
-        won = bool(unchanged.update(**self.record, **state))
-        if won and (transaction := transaction_of(self.connection)).can_commit():
-            transaction.on_rollback(self._rolled_back)
-        return won
+        return bool(unchanged.update(**self.record, **state))
 
-    def _rolled_back(self) -> None:
+    def _record_again(self) -> None:
         """The caller's rollback has taken the record along, but the job did run."""
-        with self._quietly():
-            try:
+
+        def on_another_connection() -> None:
+            with closing(self.connection):
                 self._add_row()
                 self._write(finished=self.clock, outcome=self.jobs.model.FAILED)
-            finally:
-                if not self.connection.in_atomic_block:
-                    self.connection.commit()
+
+        with self._quietly():
+            in_background(on_another_connection).result(PATIENCE)
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
-        """Write, but never take the place of the job's own result or exception."""
+        """Keep an error from taking the place of the job's result or exception."""
         try:
-            with self.held.unguarded():
-                yield
-        except (Error, LockError) as error:
+            yield
+        except (Error, LockError, futures.TimeoutError) as error:
             name = self.held.names[0]
-            logger.warning("The end of job %r was not recorded: %s", name, error)
+            logger.warning("The end of job %r was not recorded: %r", name, error)

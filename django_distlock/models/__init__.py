@@ -1,5 +1,7 @@
 """Managers, fields and mixins for your models."""
 
+# Imported for their receivers and their models.
+from django_distlock.models import relations as relations
 from django_distlock.models import tables as tables
 from django_distlock.models.fields import VersionField
 from django_distlock.models.managers import LockingManager

@@ -12,10 +12,10 @@ from django_distlock.batches import batches
 from django_distlock.db.waits import writing
 from django_distlock.models.fields import VersionField, counter_fields, version_field
 from django_distlock.models.memory import (
-    Checkpoint,
     Expected,
     changed_counts,
     remember_counts,
+    restore_on_rollback,
     seen_version,
 )
 from django_distlock.models.rows import read_locked
@@ -29,19 +29,12 @@ def checked(
     """Lock and check the rows of ``objs``, and yield the fields to write."""
     version = version_field(rows.model)
     counters = [field for field in counter_fields(rows.model) if field.name in names]
-    guarded: list[Field[Any, Any]] = [version, *counters] if version else counters
-    before = [{f.attname: getattr(obj, f.attname) for f in guarded} for obj in objs]
-    try:
-        with writing(rows.db, rows.model._meta.label):
-            writes = _plan(rows, objs, version, counters) if guarded else []
-            for obj, values in writes:
-                Checkpoint(obj).restore_on_rollback(rows.db)
-                vars(obj).update(values)
-            yield list({*names, version.name} if version else names)
-    except BaseException:
-        for obj, values in zip(objs, before, strict=True):
+    with writing(rows.db, rows.model._meta.label):
+        writes = _plan(rows, objs, version, counters) if version or counters else []
+        for obj, values in writes:
+            restore_on_rollback(obj, rows.db)
             vars(obj).update(values)
-        raise
+        yield list({*names, version.name} if version else names)
     for obj in objs:
         remember_counts(obj, counters)
 
@@ -57,7 +50,8 @@ def _plan(
     stored, writes = read_locked(rows, set(map(_key, objs)), names), []
     for obj in objs:
         found = stored.get(_key(obj))
-        changed, unchanged = changed_counts(obj, counters)
+        # An object that was built by hand has read nothing to compare with.
+        changed, unchanged = changed_counts(obj, [] if obj._state.adding else counters)
         expected: Expected = {version: seen_version(obj, version)} if version else {}
         expected |= changed
         if any(not found or found[f.attname] != expected[f] for f in expected):
@@ -75,10 +69,15 @@ def _key(obj: Model) -> Any:
 
 
 def bump(rows: QuerySet[Any], objs: Sequence[Model], version: VersionField) -> None:
-    """Raise versions unchecked. A current copy stays current, and a stale one stale."""
+    """Raise the versions of some rows, unchecked."""
     for batch in batches(sorted(set(map(_key, objs)))):
         rows.filter(pk__in=batch).update(**{version.name: F(version.name) + 1})
+    follow_bump(objs, version, rows.db)
+
+
+def follow_bump(objs: Sequence[Model], version: VersionField, using: str) -> None:
+    """Keep a current copy current, and a stale one stale."""
     for obj in {id(obj): obj for obj in objs}.values():
         if version.attname in vars(obj):
-            Checkpoint(obj).restore_on_rollback(rows.db)
+            restore_on_rollback(obj, using)
             vars(obj)[version.attname] += 1

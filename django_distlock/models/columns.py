@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
 from typing import Any
 
 from django import forms
 from django.core.exceptions import ImproperlyConfigured
 from django.core.validators import MinValueValidator
 from django.db import models
-from django.db.backends.utils import truncate_name
 
-from django_distlock.db.private import add_constraint
+from django_distlock.db.private import (
+    add_constraint,
+    after_batch_load,
+    awaits_db_default,
+)
 from django_distlock.forms import CountFieldMixin, check_vouched
-from django_distlock.models.memory import CountAttribute, remember_counts
+from django_distlock.models.memory import remember_counts
 
 
 def guard_column(field: Any) -> None:
@@ -25,10 +29,8 @@ def guard_column(field: Any) -> None:
             " on a model whose primary key is one column."
         )
     if not field.get_internal_type().startswith("Positive"):  # Those have a check.
-        name = truncate_name(f"{meta.db_table}_{field.column}_gte_0", 60)
         condition = models.Q(**{f"{field.name}__gte": 0})
-        constraint = models.CheckConstraint(condition=condition, name=name)
-        add_constraint(field.model, constraint)
+        add_constraint(field.model, f"{meta.db_table}_{field.column}_gte_0", condition)
         field.validators = [MinValueValidator(0), *field.validators]
     usual = type(field)
     decimal = isinstance(field, models.DecimalField)
@@ -36,6 +38,9 @@ def guard_column(field: Any) -> None:
 
     def pre_save(instance: models.Model, add: bool) -> Any:
         if add:
+            unset = awaits_db_default(instance, field)
+            if unset and isinstance(field.db_default, int | Decimal):
+                setattr(instance, field.attname, field.db_default)  # So as to know it.
             remember_counts(instance, [field])
         return usual.pre_save(field, instance, add)
 
@@ -52,4 +57,4 @@ def guard_column(field: Any) -> None:
     vars(field).update(
         pre_save=pre_save, formfield=formfield, save_form_data=save_form_data
     )
-    setattr(field.model, field.attname, CountAttribute(field))
+    after_batch_load(field, lambda instance: remember_counts(instance, [field]))

@@ -17,7 +17,7 @@ from django_distlock.db.raw import run_raw
 from django_distlock.db.waits import writing
 from django_distlock.exceptions import Insufficient, Shortage
 from django_distlock.models.amounts import Amount, add, negate, round_exactly, to_amount
-from django_distlock.models.memory import remember_counts
+from django_distlock.models.memory import remember_counts, restore_on_rollback
 from django_distlock.models.rows import read_locked
 
 #: SQLite keeps decimals as floats, which are exact to this many digits.
@@ -25,7 +25,7 @@ SQLITE_DIGITS = 15
 MAX_NAMED = 5
 
 
-class Counter:
+class CounterColumn:
     """One model's counter column."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Counter:
             self._verify(connection, {pk: delta}, dict(row))
             # It has become possible since. Under a lock, the answer will stand.
             value = self.change_many(using, {pk: delta})[pk]
-        self.show(instance, value)
+        self.show(instance, value, using)
 
     def change_many(
         self, using: str, deltas: Mapping[Any, Amount]
@@ -82,7 +82,8 @@ class Counter:
                 self._store(connection, {pk: values[pk] for pk in batch})
         return values
 
-    def show(self, instance: Model, value: Amount) -> None:
+    def show(self, instance: Model, value: Amount, using: str) -> None:
+        restore_on_rollback(instance, using)
         setattr(instance, self.field.attname, value)
         remember_counts(instance, [self.field])
 

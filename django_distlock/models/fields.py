@@ -21,7 +21,6 @@ class VersionField(BigIntegerField):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # 0 marks an object that has never been saved.
         kwargs.setdefault("default", 0)
-        kwargs.setdefault("db_default", 0)  # For old code's INSERTs, during a deploy.
         super().__init__(*args, **kwargs)
 
     def deconstruct(self) -> Any:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from django.db import models, router, transaction
+from django.db import models
 from django.db.models import Q
 
 from django_distlock.core.options import Timeout
 from django_distlock.db import private
-from django_distlock.models.bulk import bump
-from django_distlock.models.fields import version_field
 from django_distlock.models.querysets import STRATEGY, LockingQuerySet, M
 
 if TYPE_CHECKING:
@@ -64,13 +61,6 @@ class LockingManager(_Manager[M]):
         super().__init__()
         self.strategy = strategy
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # Django makes the manager of a reverse foreign key from the default one.
-        add = cls.__module__.startswith("django.") and vars(cls).get("add")
-        if add and "bulk" in inspect.signature(add).parameters:
-            private.override(cls, "add", _add)
-
     def get_queryset(self) -> Any:
         rows = super().get_queryset()
         # A related manager is made without the default one's arguments.
@@ -78,16 +68,3 @@ class LockingManager(_Manager[M]):
         if strategy := getattr(usual, "strategy", None):
             private.query_notes(rows)[STRATEGY] = strategy
         return rows
-
-
-def _add(
-    original: Callable[..., None], manager: Any, *objs: Any, bulk: bool = True
-) -> None:
-    """``add()`` updates rows behind their manager's back, so raise their versions."""
-    version = version_field(manager.model)
-    if not (version and bulk):
-        return original(*objs, bulk=bulk)
-    using = router.db_for_write(manager.model, instance=manager.instance)
-    with transaction.atomic(using):
-        original(*objs)
-        return bump(LockingQuerySet(manager.model, using=using), objs, version)

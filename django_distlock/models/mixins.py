@@ -17,7 +17,7 @@ from django_distlock.db.private import replace_automatic_manager
 from django_distlock.exceptions import InsufficientFunds, InsufficientStock
 from django_distlock.models.amounts import Amount, add, negate
 from django_distlock.models.columns import guard_column
-from django_distlock.models.counters import Counter
+from django_distlock.models.counters import CounterColumn
 from django_distlock.models.fields import VersionField, counter_fields
 from django_distlock.models.managers import LockingManager
 from django_distlock.models.memory import remember_counts
@@ -67,10 +67,10 @@ class StockMixin(Counted):
 
     #: Name a column of your own here, and ``stock`` is left out.
     stock_field: ClassVar[str] = "stock"
-    _stock: ClassVar[Counter]
+    _stock: ClassVar[CounterColumn]
 
     stock: models.PositiveBigIntegerField[int, int] = models.PositiveBigIntegerField(
-        _("stock"), default=0, db_default=0
+        _("stock"), default=0
     )
 
     if not TYPE_CHECKING:
@@ -96,9 +96,10 @@ class StockMixin(Counted):
             deltas[pk] = add(deltas.get(pk, 0), negate(counter.amount(n)))
         instances = [row for row in wanted if isinstance(row, models.Model)]
         hints = {"instance": instances[0]} if instances else {}
-        values = counter.change_many(using or router.db_for_write(cls, **hints), deltas)
+        using = using or router.db_for_write(cls, **hints)
+        values = counter.change_many(using, deltas)
         for instance in instances:
-            counter.show(instance, values[counter.key(instance)])
+            counter.show(instance, values[counter.key(instance)], using)
 
     async def atake_stock(self, n: int = 1) -> None:
         await sync_to_async(self.take_stock)(n)
@@ -118,14 +119,13 @@ class BalanceMixin(Counted):
 
     #: Name a column of your own here, and ``balance`` is left out.
     balance_field: ClassVar[str] = "balance"
-    _balance: ClassVar[Counter]
+    _balance: ClassVar[CounterColumn]
 
     balance: models.DecimalField[Money, Decimal] = models.DecimalField(
         _("balance"),
         max_digits=15,
         decimal_places=2,
         default=Decimal(0),
-        db_default=Decimal(0),
     )
 
     if not TYPE_CHECKING:
@@ -152,8 +152,8 @@ class BalanceMixin(Counted):
         if router.db_for_write(type(other), instance=other) != using:
             raise ValueError("Cannot transfer between two databases.")
         values = counter.change_many(using, {source: negate(moved), target: moved})
-        counter.show(self, values[source])
-        counter.show(other, values[target])
+        counter.show(self, values[source], using)
+        counter.show(other, values[target], using)
 
     async def adeposit(self, amount: Money) -> None:
         await sync_to_async(self.deposit)(amount)
@@ -169,10 +169,10 @@ class BalanceMixin(Counted):
 def _prepare_counters(sender: Any, **kwargs: Any) -> None:
     counters = []
     if issubclass(sender, StockMixin):
-        sender._stock = Counter(sender, sender.stock_field, InsufficientStock)
+        sender._stock = CounterColumn(sender, sender.stock_field, InsufficientStock)
         counters.append(sender._stock.field)
     if issubclass(sender, BalanceMixin):
-        sender._balance = Counter(sender, sender.balance_field, InsufficientFunds)
+        sender._balance = CounterColumn(sender, sender.balance_field, InsufficientFunds)
         counters.append(sender._balance.field)
     if counters:
         sender._distlock_counters = counters

@@ -73,7 +73,7 @@ class LockingQuerySet(models.QuerySet[M]):
         A slice keeps its own order, since that is what chooses its rows.
         """
         rows, strategy = self._on_primary(), self._strategy(strategy)
-        if not rows.query.is_sliced:
+        if not private.is_sliced(rows):
             rows = in_key_order(rows)
         with (
             strategies.hold(

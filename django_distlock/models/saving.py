@@ -16,12 +16,17 @@ from django_distlock.db.private import Assignments, Update, notes
 from django_distlock.exceptions import VersionConflict
 from django_distlock.models.fields import counter_fields, version_field
 from django_distlock.models.memory import (
-    Checkpoint,
+    COUNTS,
+    LATE_VERSION,
     Expected,
     changed_counts,
     remember_counts,
+    restore_on_rollback,
     seen_version,
 )
+
+#: In ``notes()``, the call of ``save()`` that is under way.
+SAVE = "distlock_save"
 
 
 class _Stale(Exception):
@@ -99,27 +104,22 @@ def _save_base(original: Callable[..., None], instance: Model, **options: Any) -
         return original(**options)
     using = options.get("using") or _database(instance)
     state = notes(instance)
-    outer, save = state.get("save"), _Save(instance, using)
-    before = Checkpoint(instance)
+    outer, save = state.get(SAVE), _Save(instance, using)
     several_tables = bool(instance._meta.concrete_model._meta.parents)  # type: ignore[union-attr]
-    state["save"] = save
-    before.restore_on_rollback(using)
+    state[SAVE] = save
     try:
         with transaction.atomic(using) if several_tables else nullcontext():
+            restore_on_rollback(instance, using)
             original(**options)
-    except BaseException as error:
-        if several_tables:  # All of it was rolled back.
-            before.restore()
-        if not isinstance(error, _Stale):
-            raise
+    except _Stale as stale:
         if connections[using].in_atomic_block and not several_tables:
             # Django assumes the worst of any error, but nothing was written.
             transaction.set_rollback(False, using)
-        raise _diagnose(instance, using, error.expected) from None
+        raise _diagnose(instance, using, stale.expected) from None
     finally:
-        state["save"] = outer
+        state[SAVE] = outer
     # Django 6 has by now replaced an expression with the value that it gave.
-    unknown = [f for f in save.counters if state["counts"][f.attname] is None]
+    unknown = [f for f in save.counters if state[COUNTS][f.attname] is None]
     remember_counts(instance, unknown)
     return None
 
@@ -127,7 +127,7 @@ def _save_base(original: Callable[..., None], instance: Model, **options: Any) -
 def _update(
     instance: Model, rows: QuerySet[Any], values: Assignments, update: Update
 ) -> None:
-    if save := notes(instance).get("save"):
+    if save := notes(instance).get(SAVE):
         save.update(instance, rows, values, update)
     else:
         update(rows, values)  # A fixture is stored as it is.
@@ -167,10 +167,10 @@ def _refresh(
     if not version:
         return
     if names is None:
-        notes(instance).pop("late_version", None)
+        notes(instance).pop(LATE_VERSION, None)
     elif version.attname not in before:
         late = vars(instance).get(version.attname, "deferred")
-        notes(instance)["late_version"] = late
+        notes(instance)[LATE_VERSION] = late
     elif version.name not in names:
         # Reading one field afresh does not make the others current.
         setattr(instance, version.attname, before[version.attname])

@@ -11,10 +11,10 @@ from django.db import connections
 from django.utils.translation import gettext as _
 
 from django_distlock.backends.base import BaseBackend
+from django_distlock.background import in_background
 from django_distlock.core.registry import get_backend
 from django_distlock.db.fences import fence_for
 from django_distlock.logs import logger
-from django_distlock.operations.background import in_background
 from django_distlock.records import LockRecord
 
 PATIENCE = 2.0

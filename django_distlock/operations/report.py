@@ -9,11 +9,11 @@ from datetime import datetime, timezone
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error
 
+from django_distlock.background import in_background
 from django_distlock.clock import monotonic
 from django_distlock.conf import configured_backends, read_config
 from django_distlock.core.registry import get_store
 from django_distlock.exceptions import BackendUnavailable
-from django_distlock.operations.background import in_background
 from django_distlock.operations.blockers import (
     Blocker,
     databases_with_blockers,

@@ -5,6 +5,7 @@ from django.db import models
 from django_distlock.models import (
     BalanceMixin,
     LockingManager,
+    LockingQuerySet,
     StockMixin,
     VersionedMixin,
     VersionField,
@@ -46,6 +47,17 @@ class Bargain(Item):
         proxy = True
 
 
+class Label(VersionedMixin):
+    """Its manager is its own, and is the base manager too."""
+
+    shelf = models.ForeignKey(Shelf, models.CASCADE, null=True)
+
+    objects = LockingQuerySet.as_manager()
+
+    class Meta:
+        base_manager_name = "objects"
+
+
 class Account(BalanceMixin):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     owner = models.CharField(max_length=50, default="")
@@ -60,7 +72,7 @@ class Legacy(StockMixin, BalanceMixin):
     stock_field = "quantity"
     balance_field = "credit"
 
-    quantity = models.SmallIntegerField(default=0, db_column="qty")
+    quantity = models.SmallIntegerField(db_default=0, db_column="qty")
     credit = models.DecimalField(max_digits=38, decimal_places=4, default=0)
     revision = VersionField()
 

@@ -7,8 +7,8 @@ from django.core.management import call_command
 from django.db import models
 from django.test.utils import isolate_apps
 
-from django_distlock.checks import check_managers
-from django_distlock.models import StockMixin, VersionField
+from django_distlock.checks.models import check_managers
+from django_distlock.models import StockMixin, VersionedMixin, VersionField
 
 LOCMEM = {"BACKEND": "django_distlock.backends.locmem.LocMemBackend"}
 
@@ -92,6 +92,22 @@ def test_a_manager_that_would_not_guard_is_flagged_but_left_in_place(declare):
     assert [(m.id, m.obj) for m in check_managers([declare.app])] == [
         ("distlock.W008", model) for model in flagged
     ]
+
+
+def test_a_manager_that_needs_a_request_does_not_break_the_checks(declare):
+    class PerTenant(models.Manager):
+        def get_queryset(self):
+            raise LookupError
+
+    declare("Tenanted", StockMixin, objects=PerTenant())
+    assert check_managers([declare.app]) == []
+
+
+def test_an_inherited_manager_that_the_mixin_hides_is_flagged(declare):
+    abstract = type("Meta", (), {"abstract": True})
+    base = declare("Base", models.Model, objects=models.Manager(), Meta=abstract)
+    declare("Hiding", VersionedMixin, base)
+    assert [m.id for m in check_managers([declare.app])] == ["distlock.W011"]
 
 
 def test_a_counter_on_a_parents_column_is_refused(declare):

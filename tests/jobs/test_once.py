@@ -1,11 +1,12 @@
 import random
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import connection, transaction
+from django.db import IntegrityError, connection, transaction
+from django.db.backends.signals import connection_created
 from django.db.models import F
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from django_distlock import BackendUnavailable, once, testing
 from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
+from tests.app.models import Item
 from tests.support.locks import in_thread, is_free, together
 from tests.support.stores.databases import sql
 
@@ -88,29 +90,60 @@ def test_a_failure_uses_up_its_period_unless_asked(retry_failed, expected):
     assert len(runs) == expected
 
 
-@pytest.mark.parametrize("savepoint", [False, True])
-def test_a_rollback_around_it_makes_a_failed_run_not_a_forgotten_one(
-    database, savepoint
-):
-    def under_the_lock(execute, statement, *args):
-        assert "distlock_job" not in statement or not is_free("job")
-        return execute(statement, *args)
+def by_rollback(work):
+    with suppress(KeyError), transaction.atomic():
+        work()
+        raise KeyError
+
+
+def by_savepoint(work):
+    with transaction.atomic():
+        by_rollback(work)
+
+
+def by_failed_commit(work):
+    with pytest.raises(IntegrityError), transaction.atomic():
+        work()
+        Item.objects.create(shelf_id=404)
+
+
+def by_closing(work):
+    with transaction.atomic():
+        work()
+        connection.close()
+
+
+@pytest.mark.parametrize(
+    "undo", [by_rollback, by_savepoint, by_failed_commit, by_closing]
+)
+def test_a_run_whose_transaction_is_undone_has_failed(database, undo):
+    def work():
+        for name in "ab":
+            once(name, per=HOUR)(runs.append)(name)
 
     runs = []
-    job = once("job", per=HOUR)(lambda: runs.append(1))
     for number in 1, 2:
-        with (
-            connection.execute_wrapper(under_the_lock),
-            suppress(KeyError),
-            transaction.atomic(),
-        ):
-            with transaction.atomic() if savepoint else nullcontext():
-                job()
-                raise KeyError
-        job()
-        assert len(runs) == number
-        assert [run.outcome for run in in_thread(gather).result(20).jobs] == ["failed"]
+        undo(work)
+        work()
+        assert runs == ["a", "b"] * number
+        assert [run.outcome for run in gather().jobs] == ["failed"] * 2
         testing.next_period()
+
+
+@pytest.mark.stores("postgresql", "redis")
+def test_that_failure_is_recorded_before_the_lock_is_let_go(database):
+    def spy(connection, **kwargs):
+        connection.execute_wrappers.append(look)
+
+    def look(execute, *args):
+        free.add(is_free("job"))
+        return execute(*args)
+
+    free = set()
+    connection_created.connect(spy)
+    by_rollback(once("job", per=HOUR)(lambda: None))
+    connection_created.disconnect(spy)
+    assert free == {False}
 
 
 @pytest.mark.stores("redis")

@@ -187,6 +187,34 @@ def test_saving_never_puts_an_old_count_back():
         assert stock(row) == 4
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_change_that_was_rolled_back_is_not_saved_later(saved):
+    ann, bob = (Account.objects.create(balance=10) for _ in "ab")
+    with pytest.raises(KeyError), transaction.atomic():
+        if saved:
+            bob.save()
+        ann.transfer_to(bob, 5)
+        bob.deposit(100)
+        bob.refresh_from_db()
+        raise KeyError
+    for account in ann, bob:
+        account.save()
+        assert account.balance == Account.objects.get(pk=account.pk).balance == 10
+
+
+def test_bulk_update_stores_the_count_of_an_object_that_was_never_read():
+    pk = Account.objects.create(balance=10).pk
+    Account.objects.bulk_update([Account(pk=pk, balance=50)], ["balance"])
+    assert Account.objects.get().balance == 50
+
+
+def test_a_count_that_the_database_filled_in_is_not_put_back():
+    row = Legacy.objects.create()
+    Legacy.objects.get().add_stock(3)
+    row.save()
+    assert Legacy.objects.get().quantity == 3
+
+
 def test_a_mixin_alone_brings_a_manager_that_keeps_the_count():
     stale = Account.objects.create(balance=5)
     Account.objects.get().withdraw(1)

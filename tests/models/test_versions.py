@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from django_distlock import VersionConflict, retry_on_conflict
 from django_distlock.models import VersionField
-from tests.app.models import Bargain, Book, Item, Legacy, Shelf, Tally
+from tests.app.models import Bargain, Book, Item, Label, Legacy, Shelf, Tally
 from tests.support.locks import in_thread, together
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
@@ -54,21 +54,15 @@ def test_every_change_makes_every_stale_write_conflict(model):
             assert stale.version == 1
 
 
-def test_a_row_that_was_added_to_a_relation_is_as_current_as_it_was():
-    fresh, stale = two_copies()
-    shelf = Shelf.objects.create()
-    shelf.item_set.set([fresh, fresh])
+@pytest.mark.parametrize("model", [Item, Label])
+def test_a_row_that_was_added_to_a_relation_is_as_current_as_it_was(model):
+    fresh, stale = model.objects.create(), model.objects.get()
+    related = getattr(Shelf.objects.create(), f"{model._meta.model_name}_set")
+    related.set([fresh, fresh])
     fresh.save()
-    shelf.item_set.add(stale)
+    related.add(stale)
     with pytest.raises(VersionConflict):
         stale.save()
-
-
-def test_code_that_does_not_know_the_new_columns_can_still_insert():
-    sql("INSERT INTO app_item (name, price) VALUES ('old code', 1)")
-    row = Item.objects.get()
-    assert (row.version, row.stock) == (0, 0)
-    row.save()
 
 
 def test_a_conflict_carries_its_facts():
@@ -279,6 +273,17 @@ def test_a_rollback_puts_the_instances_version_back(change, outer):
         theirs.save()
     with pytest.raises(VersionConflict):
         mine.save()
+
+
+def test_a_savepoint_made_by_hand_undoes_only_what_followed_it():
+    mine, _ = two_copies()
+    with transaction.atomic():
+        mine.save()
+        savepoint = connection.savepoint()
+        for _ in range(2):
+            mine.save()
+            transaction.savepoint_rollback(savepoint)
+            assert mine.version == Item.objects.get().version == 2
 
 
 @pytest.mark.stores("postgresql")

@@ -14,7 +14,6 @@ from django_distlock.backends.claims import Claim
 from django_distlock.backends.sessions.session import Session
 from django_distlock.db.raw import ADVISORY_LOCKS, advisory
 
-LOCK_NOT_AVAILABLE = "55P03"
 LONGEST_TIMEOUT = 2**31 - 1
 
 # Rolling back undoes the settings of a wait, and an error, but not a session lock.

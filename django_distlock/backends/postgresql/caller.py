@@ -10,18 +10,21 @@ from django.db import Error
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.postgresql.advisory import (
-    LOCK_NOT_AVAILABLE,
     AdvisorySession,
     select_each,
     undo_wait_sql,
     wait_sql,
 )
-from django_distlock.db.raw import run_raw, sqlstate
+from django_distlock.db.raw import (
+    DEADLOCK_DETECTED,
+    LOCK_NOT_AVAILABLE,
+    run_raw,
+    sqlstate,
+)
 from django_distlock.db.transactions import Transaction
 from django_distlock.exceptions import Deadlock
 from django_distlock.waiting import Pause
 
-DEADLOCK = "40P01"
 #: libpq's status of a transaction in which a statement has failed.
 IN_ERROR = 3
 
@@ -61,7 +64,7 @@ class CallersTransaction(AdvisorySession):
             with suppress(Error):
                 if self.connection.connection.info.transaction_status == IN_ERROR:
                     run_raw(self.connection, undo_wait_sql(key, claim.shared))
-            if code == DEADLOCK:
+            if code == DEADLOCK_DETECTED:
                 raise Deadlock(
                     f"Waiting for lock {claim.name!r} closed a cycle of transactions."
                     " Take the locks in one call, or always in the same order.",

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.postgresql.advisory import (
-    LOCK_NOT_AVAILABLE,
     AdvisorySession,
     select_each,
     undo_wait_sql,
@@ -18,7 +17,7 @@ from django_distlock.backends.sessions.side import GRACE, SideSession
 from django_distlock.clock import monotonic
 from django_distlock.db.links.base import LinkError
 from django_distlock.db.links.postgresql import PostgreSQLLink
-from django_distlock.db.raw import advisory
+from django_distlock.db.raw import LOCK_NOT_AVAILABLE, advisory
 
 QUERY_CANCELED, OUT_OF_MEMORY = "57014", "53200"
 

@@ -21,7 +21,9 @@ NOTICES = "django_distlock_notice"
 PATIENCE, AT_ONCE = 0.5, 1000
 
 
-class Notice(NamedTuple):
+class Standing(NamedTuple):
+    """The part of a notice that changes as its claim moves up."""
+
     #: The name's first key, and the one that the claim holds or waits for.
     base: int
     slot: int
@@ -33,7 +35,7 @@ class Notice(NamedTuple):
 class Board:
     def __init__(self, backend: LockServer) -> None:
         self.backend = backend
-        self._posted: dict[str, Notice] = {}
+        self._posted: dict[str, Standing] = {}
         self._refreshed = 0.0
         self._next_try = 0.0
 
@@ -51,7 +53,7 @@ class Board:
         if statements := self._changes(notices, gone, new, refresh=stale):
             self._next_try = now + 4 * PATIENCE
             # Should the answer be lost, these rows may exist, in an unknown state.
-            self._posted |= {claim.id: Notice(0, 0, 0, False) for claim in new}
+            self._posted |= {claim.id: Standing(0, 0, 0, False) for claim in new}
             backend.transact(*statements, patience=PATIENCE)
             self._posted, self._next_try = notices, 0.0
         if stale:
@@ -60,7 +62,7 @@ class Board:
 
     def _changes(
         self,
-        notices: dict[str, Notice],
+        notices: dict[str, Standing],
         gone: list[str],
         new: list[Claim],
         *,
@@ -87,11 +89,11 @@ class Board:
             )
         return statements
 
-    def _notice(self, claim: Claim) -> Notice:
+    def _notice(self, claim: Claim) -> Standing:
         base, place = self.backend.key(claim.name), claim.state
         if place is None:
-            return Notice(base, base, 0, False)
-        return Notice(base, place.key, place.session.server_id, claim.granted)
+            return Standing(base, base, 0, False)
+        return Standing(base, place.key, place.session.server_id, claim.granted)
 
     def records(self, name: str | None) -> list[LockRecord]:
         backend = self.backend

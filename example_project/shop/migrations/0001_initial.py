@@ -30,14 +30,12 @@ class Migration(migrations.Migration):
                 (
                     "version",
                     django_distlock.models.VersionField(
-                        db_default=0, default=0, verbose_name="version"
+                        default=0, verbose_name="version"
                     ),
                 ),
                 (
                     "stock",
-                    models.PositiveBigIntegerField(
-                        db_default=0, default=0, verbose_name="stock"
-                    ),
+                    models.PositiveBigIntegerField(default=0, verbose_name="stock"),
                 ),
                 ("name", models.CharField(max_length=100)),
                 (
@@ -83,7 +81,6 @@ class Migration(migrations.Migration):
                 (
                     "balance",
                     models.DecimalField(
-                        db_default=Decimal("0"),
                         decimal_places=2,
                         default=Decimal("0"),
                         max_digits=15,

@@ -1,4 +1,4 @@
-"""System checks. Their ids are listed in the docs, and never change meaning."""
+"""Checks of ``DISTLOCK``, its stores, and the databases that they guard."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
-from django.apps import apps
 from django.conf import settings
 from django.core import mail
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
@@ -21,9 +20,6 @@ from django_distlock.conf import configured_backends
 from django_distlock.core.registry import get_backend
 from django_distlock.db.links.vendors import VENDORS
 from django_distlock.exceptions import BackendUnavailable, ClientMissing
-from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.querysets import LockingQuerySet
-from django_distlock.models.strategies import choose, configured_strategies
 
 TAG = "distlock"
 SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES")
@@ -44,37 +40,7 @@ def check_backends(**kwargs: Any) -> list[CheckMessage]:
             messages.append(Warning(str(error), id="distlock.W001"))
         except ImproperlyConfigured as error:
             messages.append(Error(str(error), id="distlock.E001"))
-    return [*messages, *_pitfalls(deploying=False)]
-
-
-@register(TAG)
-def check_strategies(**kwargs: Any) -> list[CheckMessage]:
-    try:
-        for label, strategy in configured_strategies().items():
-            choose(model := apps.get_model(label), str(strategy), "")
-            if not any(map(_locks_rows, model._meta.managers)):
-                raise LookupError(f"{model._meta.label} has no LockingManager.")
-    except (ImproperlyConfigured, LookupError, ValueError) as error:
-        hint = 'Write it like {"shop.Product": "optimistic"}.'
-        return [Error(f"DISTLOCK_STRATEGIES: {error}", hint, id="distlock.E002")]
-    return []
-
-
-@register(Tags.models)
-def check_managers(app_configs: Any = None, **kwargs: Any) -> list[CheckMessage]:
-    return [
-        Warning(
-            "update() and bulk_update() will not guard its version or counters.",
-            "Make the default manager a LockingManager, or its queryset a"
-            " LockingQuerySet.",
-            obj=model,
-            id="distlock.W008",
-        )
-        for config in app_configs or apps.get_app_configs()
-        for model in config.get_models()
-        if (version_field(model) or counter_fields(model))
-        and not _locks_rows(model._default_manager)
-    ]
+    return messages
 
 
 @register(TAG)
@@ -108,10 +74,17 @@ def check_fences(**kwargs: Any) -> list[CheckMessage]:
     ]
 
 
+@register(TAG)
+def check_pitfalls(**kwargs: Any) -> list[CheckMessage]:
+    messages = _local_memory() if _in_production() else []
+    return messages + _deferred_sqlite(atomic_requests=True)
+
+
 @register(TAG, deploy=True)
 def check_deployment(**kwargs: Any) -> list[CheckMessage]:
-    known = list(_pitfalls(deploying=False))
-    return [message for message in _pitfalls(deploying=True) if message not in known]
+    """Report what ``check_pitfalls()`` has held back."""
+    messages = [] if _in_production() else _local_memory()
+    return messages + _deferred_sqlite(atomic_requests=False)
 
 
 @register(Tags.database, deploy=True)
@@ -128,10 +101,6 @@ def check_stores(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
     return messages
 
 
-def _locks_rows(manager: Any) -> bool:
-    return isinstance(manager.all(), LockingQuerySet)
-
-
 def _backends() -> Iterator[BaseBackend]:
     """Yield the backends that ``check_backends()`` found no fault with."""
     with suppress(ImproperlyConfigured):
@@ -140,28 +109,39 @@ def _backends() -> Iterator[BaseBackend]:
                 yield get_backend(alias)
 
 
-def _pitfalls(*, deploying: bool) -> Iterator[CheckMessage]:
+def _in_production() -> bool:
     # The test runner turns DEBUG off, and gives the mail module an outbox.
-    in_production = deploying or not (settings.DEBUG or hasattr(mail, "outbox"))
-    for backend in _backends() if in_production else ():
-        if isinstance(backend, LocMemBackend) and backend.database is None:
-            yield Warning(
-                f"DISTLOCK[{backend.alias!r}] does not exclude other processes.",
-                "Leave BACKEND out, and locks live in the default database.",
-                id="distlock.W002",
-            )
-    for connection in connections.all():
-        if not (deploying or connection.settings_dict["ATOMIC_REQUESTS"]):
-            continue
-        mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
-        if (
-            connection.vendor == "sqlite"
-            and mode.upper() == "DEFERRED"
-            and not in_memory(connection)
-        ):
-            yield Warning(
-                f"A transaction on SQLite database {connection.alias!r} that reads"
-                " before it takes a lock fails, instead of waiting for other writers.",
-                'Set OPTIONS = {"transaction_mode": "IMMEDIATE"} in DATABASES.',
-                id="distlock.W005",
-            )
+    return not (settings.DEBUG or hasattr(mail, "outbox"))
+
+
+def _local_memory() -> list[CheckMessage]:
+    return [
+        Warning(
+            f"DISTLOCK[{backend.alias!r}] does not exclude other processes.",
+            "Leave BACKEND out, and locks live in the default database.",
+            id="distlock.W002",
+        )
+        for backend in _backends()
+        if isinstance(backend, LocMemBackend) and backend.database is None
+    ]
+
+
+def _deferred_sqlite(*, atomic_requests: bool) -> list[CheckMessage]:
+    return [
+        Warning(
+            f"A transaction on SQLite database {connection.alias!r} that reads"
+            " before it takes a lock fails, instead of waiting for other writers.",
+            'Set OPTIONS = {"transaction_mode": "IMMEDIATE"} in DATABASES.',
+            id="distlock.W005",
+        )
+        for connection in connections.all()
+        if bool(connection.settings_dict["ATOMIC_REQUESTS"]) == atomic_requests
+        and _defers(connection)
+    ]
+
+
+def _defers(connection: Any) -> bool:
+    if connection.vendor != "sqlite" or in_memory(connection):
+        return False
+    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
+    return str(mode).upper() == "DEFERRED"

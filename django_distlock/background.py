@@ -18,5 +18,5 @@ def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
         except Exception as error:  # noqa: BLE001 (the future raises it)
             future.set_exception(error)
 
-    threading.Thread(target=run, name="distlock-probe", daemon=True).start()
+    threading.Thread(target=run, name="distlock-errand", daemon=True).start()
     return future
