@@ -7,16 +7,16 @@ import sys
 import threading
 
 import pytest
-import trustme
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import BackendUnavailable, LockLost, held_locks, lock
 from django_distlock.core.registry import get_backend
 from tests.faults.workload import skew_clock
 from tests.support.locks import await_waiters, in_thread, is_free
-from tests.support.proxy import Proxy
 from tests.support.servers import HOST, eventually, free_port, running
+from tests.support.stores.certificates import write_certificates
 from tests.support.stores.etcd import EVERYTHING, Etcd
+from tests.support.stores.proxied import proxied
 
 pytestmark = pytest.mark.stores("etcd")
 
@@ -29,21 +29,16 @@ class Guarded(Etcd):
     def __init__(self):
         self.secure_port = free_port()
         super().__init__(
-            "--auth-token", "jwt,priv-key=server.key,sign-method=HS256,ttl=1s",
+            "--auth-token", "jwt,priv-key=key.pem,sign-method=HS256,ttl=1s",
             "--bcrypt-cost", 4, "--trusted-ca-file", "ca.pem",
-            "--cert-file", "server.pem", "--key-file", "server.key",
+            "--cert-file", "cert.pem", "--key-file", "key.pem",
         )  # fmt: skip
 
     def client_urls(self):
         return f"{super().client_urls()},https://{HOST}:{self.secure_port}"
 
     def prepare(self):
-        authority = trustme.CA()
-        authority.cert_pem.write_to_path(self.folder / "ca.pem")
-        for name in "server", "client":
-            issued = authority.issue_cert(HOST)
-            issued.cert_chain_pems[0].write_to_path(self.folder / f"{name}.pem")
-            issued.private_key_pem.write_to_path(self.folder / f"{name}.key")
+        write_certificates(self.folder)
 
     def start(self):
         super().start()
@@ -142,16 +137,13 @@ def test_a_revoked_lease_is_a_loss_and_is_replaced(store):
 
 
 def test_a_put_that_lands_after_its_delete_is_swept_away(store):
-    with Proxy(store.server.port) as proxy:
-        store.configure(LEASE=3, **store.settings_through([proxy.port]))
-        with lock("other"):
-            proxy.drop_reply_to(b"unanswered")
-            with lock("a", label="unanswered") as held:
-                place = held.claims["a"].state
-            late = base64.b64encode(place.stem.encode()).decode()
-            store.server.call("kv/put", key=late, lease=place.session.id)
-            eventually(lambda: place.stem not in leases_by_key(store), 5)
-        store.configure()
+    with proxied(store, LEASE=6) as (proxy,), lock("other"):
+        proxy.drop_reply_to(b"unanswered")
+        with lock("a", label="unanswered") as held:
+            place = held.claims["a"].state
+        late = base64.b64encode(place.stem.encode()).decode()
+        store.server.call("kv/put", key=late, lease=place.session.id)
+        eventually(lambda: place.stem not in leases_by_key(store))
 
 
 def test_compaction_does_not_disturb_a_waiter(store):
@@ -165,8 +157,7 @@ def test_compaction_does_not_disturb_a_waiter(store):
 
 
 def test_a_fork_waits_until_no_thread_is_inside_grpc(store):
-    with Proxy(store.server.port) as proxy:
-        store.configure(LEASE=60, **store.settings_through([proxy.port]))
+    with proxied(store, LEASE=60) as (proxy,):
         backend, forked = get_backend(), threading.Event()
         backend.ping()
         proxy.replies_flow.clear()
@@ -222,11 +213,11 @@ def test_an_expired_token_is_replaced_for_requests_and_for_watches(store, guarde
     wait_for_one_turn()
 
 
-def test_tls_checks_both_ends(store, guarded, tmp_path):
+def test_tls_checks_both_ends(store, guarded):
     authority = LOGIN | {"ca_cert": guarded.folder / "ca.pem"}
     files = authority | {
-        "cert_cert": guarded.folder / "client.pem",
-        "cert_key": guarded.folder / "client.key",
+        "cert_cert": guarded.folder / "cert.pem",
+        "cert_key": guarded.folder / "key.pem",
     }
     location = f"https://{HOST}:{guarded.secure_port}"
     store.configure(LOCATION=location, OPTIONS=files)
@@ -234,9 +225,9 @@ def test_tls_checks_both_ends(store, guarded, tmp_path):
         waiter = in_thread(lock("a").acquire)
         await_waiters("a")
     waiter.result(10).release()
-    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    stranger = guarded.folder / "other-ca.pem"
     for options, problem in [
-        (files | {"ca_cert": tmp_path / "other.pem"}, "(?i)certificate.verify.failed"),
+        (files | {"ca_cert": stranger}, "(?i)certificate.verify.failed"),
         (files | {"cert_key": "s3cret"}, "cannot be read"),
         (authority, "unavailable"),
     ]:

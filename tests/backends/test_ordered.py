@@ -14,8 +14,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django_distlock import BackendUnavailable, LockTimeout, held_locks, lock
 from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
-from tests.support.proxy import Proxy
 from tests.support.servers import eventually, free_port
+from tests.support.stores.proxied import proxied
 
 pytestmark = pytest.mark.stores("zookeeper", "etcd")
 in_a_group = pytest.mark.stores("zookeeper-ensemble", "etcd-cluster")
@@ -33,11 +33,9 @@ def await_watches(store, count):
 
 @pytest.fixture
 def proxy(store):
-    with Proxy(store.server.port) as proxy:
-        store.configure(LEASE=60, **store.settings_through([proxy.port]))
+    with proxied(store, LEASE=60) as (proxy,):
         assert is_free("warm")
         yield proxy
-        store.configure()
 
 
 def test_locations_as_people_type_them(store):
@@ -290,13 +288,10 @@ def test_a_holder_and_a_waiter_outlast_the_leader(store, spawn):
 
 @in_a_group
 def test_a_silent_member_is_left_for_another(store):
-    with ExitStack() as stack:
-        proxies = [stack.enter_context(Proxy(each.port)) for each in store.servers]
-        store.configure(LEASE=6, **store.settings_through([p.port for p in proxies]))
+    with proxied(store, LEASE=6) as proxies:
         with lock("a"):
             waiter = in_thread(lock("a").acquire)
             await_waiters("a")
             max(proxies, key=lambda each: each.requests).requests_flow.clear()
             lock("b").acquire().release()
         waiter.result(10).release()
-        store.configure()

@@ -2,15 +2,15 @@
 
 import time
 from concurrent import futures
-from contextlib import ExitStack
 
 import pytest
 
 from django_distlock import BackendUnavailable, LockLost, LockTimeout, held_locks, lock
 from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
-from tests.support.proxy import Proxy
 from tests.support.servers import eventually
+from tests.support.stores.proxied import proxied
+from tests.support.stores.redis import key_of, leftovers
 
 pytest.importorskip("redis")
 pytestmark = pytest.mark.stores("redis")
@@ -19,23 +19,8 @@ with_redlock_too = pytest.mark.stores("redis", "redlock")
 
 @pytest.fixture
 def proxies(store):
-    """Put a proxy in front of each server. ``through()`` changes other settings."""
-    with ExitStack() as stack:
-        proxies = [stack.enter_context(Proxy(server.port)) for server in store.servers]
-        settings = store.settings_through([proxy.port for proxy in proxies])
-        store.through = lambda **more: store.configure(**settings, **more)
-        store.through()
+    with proxied(store, LEASE=600) as proxies:
         yield proxies
-        store.configure()
-
-
-def keys(store):
-    pattern = f"distlock:{store.prefix}:*"
-    return {key for server in store.servers for key in server.client().keys(pattern)}
-
-
-def key_of(name, ending=b"L"):
-    return get_backend().keys.lock(name)[:-1] + ending
 
 
 @with_redlock_too
@@ -72,7 +57,7 @@ def test_an_acquire_whose_reply_is_dropped_holds_once(store, proxies, mode):
     with lock("dropped", timeout=0, **mode):
         assert all(proxy.dropped for proxy in proxies)
         assert len(held_locks()) == 1
-    eventually(lambda: not keys(store), 5)
+    eventually(lambda: not leftovers(store), 5)
 
 
 @with_redlock_too
@@ -107,7 +92,7 @@ def test_a_repeated_acquire_that_meets_a_new_waiter_leaves_nothing(store, proxie
     proxy.cut()
     proxy.replies_flow.set()
     assert attempt.result(10) is None
-    assert not keys(store)
+    assert not leftovers(store)
 
 
 @with_redlock_too
@@ -149,7 +134,6 @@ def test_a_socket_timeout_does_not_cut_a_wait_short(store):
 
 @with_redlock_too
 def test_a_waiter_is_woken_and_does_not_poll(store, proxies):
-    store.through(LEASE=600)
     with lock("a").acquire():
         waiter = in_thread(lock("a").acquire)
         await_waiters("a")

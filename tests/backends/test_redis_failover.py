@@ -10,15 +10,12 @@ from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, in_thread, is_free
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, eventually, free_port
+from tests.support.stores.redis import key_of
 from tests.support.stores.redis_groups import ask
 
 pytest.importorskip("redis")
 on_sentinel = pytest.mark.stores("redis-sentinel")
 on_cluster = pytest.mark.stores("redis-cluster")
-
-
-def key_of(name):
-    return get_backend().keys.lock(name)
 
 
 @pytest.mark.stores("redis-sentinel", "redis-cluster", "redlock")

@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from concurrent import futures
-from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -15,6 +14,8 @@ from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, in_thread, is_free
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, eventually, free_port, running
+from tests.support.stores.proxied import proxied
+from tests.support.stores.redis import key_of, leftovers
 from tests.support.stores.redis_groups import Independent, ask, url
 
 pytest.importorskip("redis")
@@ -22,16 +23,8 @@ pytestmark = pytest.mark.stores("redlock")
 each_fault = pytest.mark.parametrize("fault", ["down", "frozen"])
 
 
-def key_of(name):
-    return get_backend().keys.lock(name)
-
-
 def votes(store, name):
     return [ask(server, "EXISTS", key_of(name)) for server in store.servers]
-
-
-def leftovers(server, store):
-    return ask(server, "KEYS", f"distlock:{store.prefix}:*")
 
 
 @pytest.fixture
@@ -83,7 +76,7 @@ def test_two_failed_servers_are_an_outage_and_never_busy(store, fault):
             lock("busy", "free").try_acquire()
         assert f"{second.url}: " in str(caught.value)
     held.release()
-    eventually(lambda: not any(leftovers(s, store) for s in store.servers), 10)
+    eventually(lambda: not leftovers(store), 10)
     assert is_free("busy")
 
 
@@ -115,7 +108,7 @@ def test_a_server_that_was_silent_gets_the_release_that_it_missed(store):
     with store.servers[0].frozen():
         eventually(lambda: is_free("b") and get_backend().members[0].fault)
         held.release()
-    eventually(lambda: not leftovers(store.servers[0], store), 10)
+    eventually(lambda: not leftovers(store), 10)
 
 
 def test_a_holder_outlives_a_restart_of_each_server_in_turn(store):
@@ -140,9 +133,7 @@ def test_a_lock_is_lost_with_its_majority_and_not_before(store):
 
 
 def test_time_spent_asking_comes_off_the_lease(store):
-    with ExitStack() as stack:
-        proxies = [stack.enter_context(Proxy(server.port)) for server in store.servers]
-        store.configure(LEASE=100, **store.settings_through([p.port for p in proxies]))
+    with proxied(store, LEASE=100) as proxies:
         assert is_free("warm")
         for proxy in proxies:
             proxy.delay = 0.3
@@ -151,9 +142,7 @@ def test_time_spent_asking_comes_off_the_lease(store):
 
 
 def test_distant_servers_are_reached_though_connecting_is_slow(store):
-    with ExitStack() as stack:
-        proxies = [stack.enter_context(Proxy(server.port)) for server in store.servers]
-        store.configure(**store.settings_through([p.port for p in proxies]))
+    with proxied(store) as proxies:
         for proxy in proxies:
             proxy.delay = 0.12
         lock("a").acquire().release()
@@ -195,14 +184,14 @@ def test_waiters_that_split_the_votes_all_get_their_turn(store):
             waiters.append(in_thread(lambda: lock("a", timeout=10).acquire().release()))
             await_waiters("a", n + 1)
         # As if each had reached another server just before the release.
-        queue = key_of("a")[:-1] + b"Q"
+        queue = key_of("a", b"Q")
         for n, server in enumerate(store.servers):
             eventually(lambda s=server: ask(s, "ZCARD", queue) == 3)
             (chosen,) = ask(server, "ZRANGE", queue, n, n)
             ask(server, "ZADD", queue, 0, chosen)
     for waiter in waiters:
         waiter.result(20)
-    eventually(lambda: not any(leftovers(s, store) for s in store.servers), 5)
+    eventually(lambda: not leftovers(store), 5)
 
 
 @pytest.mark.parametrize("limit", [1, 3])

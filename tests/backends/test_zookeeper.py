@@ -4,14 +4,14 @@ import logging
 import threading
 
 import pytest
-import trustme
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import BackendUnavailable, LockLost, held_locks, lock
 from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free
-from tests.support.proxy import Proxy
 from tests.support.servers import HOST, eventually, free_port, running
+from tests.support.stores.certificates import write_certificates
+from tests.support.stores.proxied import proxied
 from tests.support.stores.zookeeper import ZooKeeper
 
 pytestmark = pytest.mark.stores("zookeeper")
@@ -28,25 +28,13 @@ class Strict(ZooKeeper):
             f"secureClientPort={self.secure_port}",
             f"secureClientPortAddress={HOST}",
             "serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
-            "ssl.keyStore.location=server.pem",
+            "ssl.keyStore.location=pair.pem",
             "ssl.trustStore.location=ca.pem",
             "ssl.hostnameVerification=false",
         )
 
     def prepare(self):
-        from cryptography.hazmat.primitives import serialization as pem
-
-        authority = trustme.CA()
-        authority.cert_pem.write_to_path(self.folder / "ca.pem")
-        for name in "server", "client":
-            issued = authority.issue_cert(HOST)
-            key = pem.load_pem_private_key(issued.private_key_pem.bytes(), None)
-            # Java reads PKCS #8 only.
-            key = key.private_bytes(
-                pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()
-            )
-            chain = issued.cert_chain_pems[0].bytes()
-            (self.folder / f"{name}.pem").write_bytes(key + chain)
+        write_certificates(self.folder)
 
     def properties(self):
         return [*super().properties(), "-Dznode.container.checkIntervalMs=100"]
@@ -131,8 +119,7 @@ def test_a_clamped_session_is_reported(store, strict, asked, granted, setting):
 
 
 def test_a_clamped_session_is_the_lease_by_the_holders_own_clock(store, strict):
-    with Proxy(strict.port) as proxy, strict.client() as client:
-        store.configure(LEASE=60, **store.settings_through([proxy.port]))
+    with proxied(store, [strict], LEASE=60) as (proxy,), strict.client() as client:
         with pytest.raises(LockLost), lock("a") as held:
             (claim,) = held.claims.values()
             taken = claim.confirmed
@@ -142,7 +129,6 @@ def test_a_clamped_session_is_the_lease_by_the_holders_own_clock(store, strict):
             assert held.lost
             proxy.requests_flow.set()
         assert is_free("a")
-        store.configure()
 
 
 @pytest.mark.stores("zookeeper", "zookeeper-ensemble")
@@ -194,13 +180,13 @@ def test_a_login_that_the_server_turns_down_is_an_error(store):
 
 
 def test_tls_checks_both_ends(store, strict, tmp_path):
-    files = {"ca": strict.folder / "ca.pem", "certfile": strict.folder / "client.pem"}
+    files = {"ca": strict.folder / "ca.pem", "certfile": strict.folder / "pair.pem"}
     store.configure(LOCATION=f"zks://{HOST}:{strict.secure_port}", OPTIONS=files)
     with lock(*(f"n{n}" for n in range(200)), timeout=10):
         assert len(held_locks()) == 200
-    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    stranger = strict.folder / "other-ca.pem"
     for host, options, problem in [
-        (HOST, files | {"ca": tmp_path / "other.pem"}, "certificate verify failed"),
+        (HOST, files | {"ca": stranger}, "certificate verify failed"),
         ("localhost", files, "unavailable"),
         (HOST, files | {"ca": tmp_path / "missing.pem"}, "No such file"),
         (HOST, {"ca": files["ca"]}, "unavailable"),

@@ -3,17 +3,10 @@ import http.client
 import json
 import platform
 import shutil
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
-from tests.support.servers import (
-    HOST,
-    Server,
-    eventually,
-    free_port,
-    program,
-    running,
-)
-from tests.support.stores.base import Store
+from tests.support.servers import HOST, Server, free_port, program
+from tests.support.stores.groups import Group, Ordered, Replicated
 
 #: The range of all keys, as the JSON gateway takes it.
 EVERYTHING = dict.fromkeys(["key", "range_end"], base64.b64encode(b"\0").decode())
@@ -74,33 +67,17 @@ class Etcd(Server):
         shutil.rmtree(self.folder / "data")
 
 
-class Cluster:
+class Cluster(Group):
     def __init__(self):
-        self.members = [Etcd("--pre-vote") for _ in range(3)]
-
-    def start(self):
-        for member in self.members:
-            member.cluster = self.members
-            member.launch()
-        return self.wait_until_ready()
-
-    def wait_until_ready(self):
-        for member in self.members:
-            member.wait_until_ready()
-        return self
+        self.servers = [Etcd("--pre-vote") for _ in range(3)]
+        for server in self.servers:
+            server.cluster = self.servers
 
 
-class OneEtcd(Store, name="etcd"):
+class OneEtcd(Ordered, name="etcd"):
     backend = "etcd.EtcdBackend"
     clients = ("etcd3", "grpc")
-    server = property(lambda self: running(Etcd))
-    servers = property(lambda self: [self.server])
-
-    def settings(self):
-        return self.settings_through([server.port for server in self.servers])
-
-    def settings_through(self, ports):
-        return {"LOCATION": ",".join(f"{HOST}:{port}" for port in ports)}
+    runs_on = Etcd
 
     def forget_locks(self):
         self.servers[0].call("kv/deleterange", **EVERYTHING)
@@ -110,19 +87,5 @@ class OneEtcd(Store, name="etcd"):
         return int(found.get("count", 0))
 
 
-class ThreeEtcds(OneEtcd, name="etcd-cluster"):
-    whole_contract = False
-    server = None
-    servers = property(lambda self: running(Cluster).members)
-
-    def leader(self):
-        return eventually(lambda: next(filter(Etcd.leads, self.servers), None))
-
-    @contextmanager
-    def fail_over(self):
-        """Kill the leader, and bring it back afterwards."""
-        try:
-            with self.leader().down():
-                yield
-        finally:
-            running(Cluster).wait_until_ready()
+class ThreeEtcds(Replicated, OneEtcd, name="etcd-cluster"):
+    runs_on = Cluster

@@ -4,12 +4,24 @@ Each store has ``servers``, the data servers. Those that can lose one have
 ``fail_over()``, and those that a proxy can stand in front of ``settings_through()``.
 """
 
+from django_distlock.core.registry import get_backend
 from tests.support.servers import Redis, running
 from tests.support.stores.base import Store
 from tests.support.stores.databases import OnMariaDB, OnPostgreSQL
 from tests.support.stores.redis_groups import Cluster, Independent, Watched, url
 
 CLIENTS = ("redis", "hiredis")
+
+
+def key_of(name, ending=b"L"):
+    """Return a lock's key, or with another ending, one of its queue's."""
+    return get_backend().keys.lock(name)[:-1] + ending
+
+
+def leftovers(store):
+    """Return the test's keys, on whichever server."""
+    pattern = f"distlock:{store.prefix}:*"
+    return {key for server in store.servers for key in server.client().keys(pattern)}
 
 
 class OneRedis(Store):

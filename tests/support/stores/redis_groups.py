@@ -1,9 +1,10 @@
 """Several Redis servers that fail as one, or one at a time."""
 
-import functools
 from contextlib import ExitStack, contextmanager
 
 from tests.support.servers import HOST, Redis, eventually, free_port, program
+from tests.support.stores.certificates import write_certificates
+from tests.support.stores.groups import Group
 
 #: Milliseconds of silence before a failover: never by accident, and soon on purpose.
 CALM, HASTY = 600_000, 300
@@ -37,14 +38,7 @@ def in_step(primary):
     return any(int(offset) >= written for _, _, offset in ask(primary, "ROLE")[2])
 
 
-class Group:
-    def start(self):
-        for server in self.servers:
-            server.launch()
-        for server in self.servers:
-            server.wait_until_ready()
-        return self
-
+class RedisGroup(Group):
     def primaries(self):
         return [
             server
@@ -79,9 +73,7 @@ class Secured(Redis):
     PASSWORD = "s3cret/#?@,pw"
 
     def prepare(self):
-        authority().cert_pem.write_to_path(self.folder / "ca.pem")
-        pair = authority().issue_cert(HOST).private_key_and_cert_chain_pem
-        pair.write_to_path(self.folder / "pair.pem")
+        write_certificates(self.folder)
         self.tls = {
             "ssl_ca_certs": str(self.folder / "ca.pem"),
             "ssl_certfile": str(self.folder / "pair.pem"),
@@ -95,14 +87,7 @@ class Secured(Redis):
         )  # fmt: skip
 
 
-@functools.cache
-def authority():
-    import trustme
-
-    return trustme.CA()
-
-
-class Independent(Group):
+class Independent(RedisGroup):
     def __init__(self, count=3, kind=Redis):
         self.servers = [kind() for _ in range(count)]
 
@@ -124,7 +109,7 @@ class Sentinel(Redis):
         return [program("redis-server"), "sentinel.conf", "--sentinel"]
 
 
-class Watched(Group):
+class Watched(RedisGroup):
     """A primary, a replica and a sentinel, which lives through their faults."""
 
     SERVICE = "locks"
@@ -209,7 +194,7 @@ class Watched(Group):
             self.wait_until_healthy()
 
 
-class Cluster(Group):
+class Cluster(RedisGroup):
     """Three primaries, each with a replica."""
 
     def __init__(self):

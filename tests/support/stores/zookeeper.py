@@ -3,16 +3,8 @@ import socket
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.servers import (
-    HOST,
-    Missing,
-    Server,
-    eventually,
-    free_port,
-    program,
-    running,
-)
-from tests.support.stores.base import Store
+from tests.support.servers import HOST, Missing, Server, free_port, program
+from tests.support.stores.groups import Group, Ordered, Replicated
 
 JAR = Path("/usr/share/java/zookeeper.jar")
 # TLS needs the second, which the first's manifest leaves out.
@@ -88,33 +80,16 @@ class Member(ZooKeeper):
         return "Mode: leader" in self.report("srvr")
 
 
-class Ensemble:
+class Ensemble(Group):
     def __init__(self):
         peers = [f"server.{n}={HOST}:{free_port()}:{free_port()}" for n in (1, 2, 3)]
-        self.members = [Member(n, *peers) for n in (1, 2, 3)]
-
-    def start(self):
-        for member in self.members:
-            member.launch()
-        return self.wait_until_ready()
-
-    def wait_until_ready(self):
-        for member in self.members:
-            member.wait_until_ready()
-        return self
+        self.servers = [Member(n, *peers) for n in (1, 2, 3)]
 
 
-class OneZooKeeper(Store, name="zookeeper"):
+class OneZooKeeper(Ordered, name="zookeeper"):
     backend = "zookeeper.ZooKeeperBackend"
     clients = ("kazoo",)
-    server = property(lambda self: running(ZooKeeper))
-    servers = property(lambda self: [self.server])
-
-    def settings(self):
-        return self.settings_through([server.port for server in self.servers])
-
-    def settings_through(self, ports):
-        return {"LOCATION": ",".join(f"{HOST}:{port}" for port in ports)}
+    runs_on = ZooKeeper
 
     def forget_locks(self):
         from kazoo.exceptions import NotEmptyError
@@ -130,19 +105,5 @@ class OneZooKeeper(Store, name="zookeeper"):
         return self.servers[0].metric("znode_count")
 
 
-class ThreeZooKeepers(OneZooKeeper, name="zookeeper-ensemble"):
-    whole_contract = False
-    server = None
-    servers = property(lambda self: running(Ensemble).members)
-
-    def leader(self):
-        return eventually(lambda: next(filter(Member.leads, self.servers), None))
-
-    @contextmanager
-    def fail_over(self):
-        """Kill the leader, and bring it back afterwards."""
-        try:
-            with self.leader().down():
-                yield
-        finally:
-            running(Ensemble).wait_until_ready()
+class ThreeZooKeepers(Replicated, OneZooKeeper, name="zookeeper-ensemble"):
+    runs_on = Ensemble
