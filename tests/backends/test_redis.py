@@ -168,6 +168,25 @@ def test_a_waiter_survives_a_spare_connection_that_the_server_closed(store):
     wait_once()
 
 
+def test_a_crowd_of_waiters_does_not_leave_its_connections_open(store):
+    def take_a_turn():
+        lock("a").acquire().release()
+
+    def clients():
+        return client.info("clients")
+
+    store.configure(LEASE=600, TIMEOUT=60)
+    client = store.server.client()
+    before = clients()["connected_clients"]
+    with lock("leader"):  # The process never rests.
+        with lock("a"):
+            waiters = [in_thread(take_a_turn) for _ in range(99)]
+            eventually(lambda: clients()["blocked_clients"] == 99)
+        for waiter in waiters:
+            waiter.result(60)
+        eventually(lambda: clients()["connected_clients"] <= before + 2 * 16)
+
+
 def test_a_waiter_that_gave_up_does_not_prolong_a_dead_holder(store, spawn):
     store.configure(LEASE=2)
     holder = spawn(hold, "a")

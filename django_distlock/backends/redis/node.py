@@ -12,7 +12,7 @@ from django_distlock.backends.redis.wire import CutOff, Wire
 from django_distlock.pool import Pool
 from django_distlock.waiting import wait_for_socket
 
-#: Connections for commands, however many threads or greenlets there are.
+#: Connections for commands, however many threads there are, and spares for waiters.
 MAX_WIRES = 16
 
 
@@ -96,7 +96,7 @@ class Node:
 
     def take_back(self, wire: Wire, *, reusable: bool) -> None:
         self._listening.discard(wire)
-        if reusable:
+        if reusable and len(self._spare) < MAX_WIRES:
             self._spare.append(wire)
         else:
             wire.close()
