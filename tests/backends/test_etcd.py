@@ -1,6 +1,7 @@
 """What is etcd's own: keys, leases, logins, TLS and protobuf."""
 
 import base64
+import itertools
 import os
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import BackendUnavailable, LockLost, held_locks, lock
+from django_distlock.backends.ordered.watches import Lookout
 from django_distlock.core.registry import get_backend
+from django_distlock.waiting import Bell
 from tests.faults.workload import skew_clock
 from tests.support.locks import await_waiters, in_thread, is_free
 from tests.support.servers import HOST, eventually, free_port, running
@@ -94,6 +97,48 @@ def test_a_key_that_is_used_again_is_not_taken_for_the_one_ahead(store):
         assert second.claims["a"].state.stem == first.claims["a"].state.stem
         assert backend.ask(backend.absent, [key]) == {key}
         assert not backend.force(record)
+
+
+def test_a_member_that_lags_does_not_pass_an_earlier_key_off_as_the_one_ahead(store):
+    backend, lookout = get_backend(), Lookout(Bell(), 1)
+    earlier, marker = lock("a").acquire(), lock("b").acquire()
+    # Such a member has yet to delete one key, and to put the next on the same stem.
+    ahead = f"{earlier.claims['a'].state.stem}{2**40}"
+    last = marker.claims["b"].state.key
+
+    def watch(keys):
+        backend.ask(backend.client.watch, keys)
+
+    with backend.watches.join(lookout, [ahead, last], watch):
+        earlier.release()
+        marker.release()
+        eventually(lambda: last in lookout.gone)
+    assert lookout.gone == {last}
+
+
+def test_an_interrupt_anywhere_in_a_watch_leaves_other_threads_able_to_wait(store):
+    def watch_a_key_that_is_gone():
+        backend.ask(backend.watch, ["/gone_1_1"])
+
+    def interrupt(frame, event, function):
+        files = frame.f_code.co_filename, frame.f_back.f_code.co_filename
+        in_stream = any(file.endswith("etcd/stream.py") for file in files)
+        if event == "c_return" and in_stream and next(steps) == point:
+            raise KeyboardInterrupt
+
+    backend = get_backend()
+    for point in range(100):  # noqa: B007 (interrupt() reads it)
+        in_thread(watch_a_key_that_is_gone).result(10)
+        steps = itertools.count()
+        sys.setprofile(interrupt)
+        try:
+            watch_a_key_that_is_gone()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+    assert 0 < point < 99
 
 
 BESIDE_OPENTELEMETRY = """

@@ -152,8 +152,9 @@ class EtcdBackend(OrderedBackend):
         return gone
 
     def watch(self, keys: Sequence[str], attempt: Attempt) -> None:
-        stream = self.client.watch(list(keys), attempt)
-        stream.deleted(self.absent(keys, attempt))
+        stream = self.client.watch(keys, attempt)
+        if gone := self.absent(keys, attempt):
+            stream.deleted(gone)
 
     def notes(self, folder: str | None, attempt: Attempt) -> list[dict[str, bytes]]:
         request = RANGE.request(**within(folder or self.root))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from traceback import walk_tb
 from typing import Any, TypeVar
@@ -75,7 +75,7 @@ class Client:
             lambda channel, seconds: channel.call(method, request, seconds), attempt
         )
 
-    def watch(self, keys: list[str], attempt: Attempt) -> Stream:
+    def watch(self, keys: Sequence[str], attempt: Attempt) -> Stream:
         """Return the stream on which the keys are watched from now on."""
 
         def watch(channel: Channel, seconds: float) -> Stream:
