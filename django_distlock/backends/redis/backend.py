@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
@@ -12,7 +13,14 @@ from django_distlock.backends.redis.base import ScriptBackend
 from django_distlock.backends.redis.cluster import Cluster
 from django_distlock.backends.redis.locations import servers_for
 from django_distlock.backends.redis.node import Node
-from django_distlock.backends.redis.script import COUNTED, GONE, HELD, Command, script
+from django_distlock.backends.redis.script import (
+    COUNTED,
+    GONE,
+    HELD,
+    PING,
+    Command,
+    script,
+)
 from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 from django_distlock.exceptions import BackendUnavailable
@@ -28,8 +36,15 @@ class RedisBackend(ScriptBackend):
         self.location = str(self.servers)
         self.slotted = isinstance(self.servers, Cluster)
 
-    def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
+    @contextmanager
+    def _reporting_outages(self) -> Iterator[None]:
         try:
+            yield
+        except OSError as error:
+            raise self.unavailable(error) from error
+
+    def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
+        try:  # A context manager would add a microsecond to every command.
             return self.servers.call(commands, patience)
         except OSError as error:
             raise self.unavailable(error) from error
@@ -38,7 +53,7 @@ class RedisBackend(ScriptBackend):
         commands = []
         for claim in claims:
             key = claim.state = self.keys.lock(claim.name)
-            commands.append(self._attempt(claim, key, claim.id, claim.note()))
+            commands.append(self._first_try(claim, key, claim.id, claim.note()))
         sent = monotonic()
         replies = self.call(commands, self.patience_for(claims[0]))
         if replies == [None]:  # One free name, as in most calls.
@@ -46,7 +61,7 @@ class RedisBackend(ScriptBackend):
             return
         blocked, surplus = False, []
         for claim, reply in zip(claims, replies, strict=True):
-            won = reply is None or reply == HELD or reply == claim.note()
+            won = reply in (None, HELD, claim.note())
             # If the command was repeated, a waiter may have listed it as the holder.
             if not won and reply != COUNTED:
                 claim.state = None
@@ -66,20 +81,17 @@ class RedisBackend(ScriptBackend):
         ask = script(key, b"claim", claim.id, self.milliseconds, claim.note(), address)
         look_again = 0.0
         claim.confirm(monotonic(), self.lease)  # A grant can outrun the answer.
-        try:
-            with self.inboxes.join(address, claim) as inbox:
-                while claim.waiting:
-                    if (sent := monotonic()) < look_again:
-                        nodes = [node] if (node := self.servers.owner(key)) else []
-                        seconds = look_again - sent
-                        yield from self.inboxes.listen(inbox, claim, nodes, seconds)
-                        continue
-                    (answer,) = self.call([ask], self.patience_for(claim))
-                    self._settle(claim, answer, sent)
-                    look_again = monotonic() + self._until_next_look(answer)
-                    ask = script(key, b"renew", claim.id, self.milliseconds)
-        except OSError as error:
-            raise self.unavailable(error) from error
+        with self._reporting_outages(), self.inboxes.join(address, claim) as inbox:
+            while claim.waiting:
+                if (sent := monotonic()) < look_again:
+                    node = self.servers.owner(key)
+                    nodes = [node] if node else []
+                    yield from inbox.listen(claim, nodes, look_again - sent)
+                    continue
+                (answer,) = self.call([ask], self.patience_for(claim))
+                self._settle(claim, answer, sent)
+                look_again = monotonic() + self._until_next_look(answer)
+                ask = script(key, b"renew", claim.id, self.milliseconds)
 
     def _chosen(self, claim: Claim) -> None:
         claim.grant(claim.confirmed, self.lease)
@@ -119,11 +131,9 @@ class RedisBackend(ScriptBackend):
     def release(self, claims: Sequence[Claim]) -> Sequence[Claim]:
         commands = [script(claim.state, b"release", claim.id) for claim in claims]
         found = self.call(commands, self.patience)
-        return (
-            [c for c, there in zip(claims, found, strict=True) if not there]
-            if GONE in found
-            else ()
-        )
+        if GONE not in found:
+            return ()
+        return [claim for claim, there in zip(claims, found, strict=True) if not there]
 
     def token(self, claim: Claim) -> int | None:
         command = script(claim.state, b"token", claim.id, self._counter(claim.state))
@@ -133,15 +143,13 @@ class RedisBackend(ScriptBackend):
         return self.servers.primaries(self.patience)
 
     def _scan(self) -> Iterator[bytes]:
-        try:
+        with self._reporting_outages():
             for node in self._primaries():
                 cursor = None
                 while cursor != b"0":
                     scan = self.keys.scan(cursor or b"0")
                     ((cursor, keys),) = node.call([scan], self.patience)
                     yield from keys
-        except OSError as error:
-            raise self.unavailable(error) from error
 
     def _list(self, keys: Sequence[bytes], whom: bytes) -> list[LockRecord]:
         replies = self.call([script(key, b"list", whom) for key in keys], self.patience)
@@ -157,11 +165,9 @@ class RedisBackend(ScriptBackend):
         return bool(self.call([command], self.patience)[0])
 
     def ping(self) -> None:
-        try:
+        with self._reporting_outages():
             for node in self._primaries():
-                node.call([(b"PING",)], self.patience)
-        except OSError as error:
-            raise self.unavailable(error) from error
+                node.call([PING], self.patience)
 
     def publish(self, claims: Sequence[Claim]) -> None:
         self.servers.watch(self.errand_patience)

@@ -49,7 +49,7 @@ class ScriptBackend(BaseBackend):
     @abstractmethod
     def _list(self, keys: Sequence[bytes], whom: bytes) -> list[LockRecord]: ...
 
-    def _attempt(self, claim: Claim, key: bytes, id_: str, note: bytes) -> Command:
+    def _first_try(self, claim: Claim, key: bytes, id_: str, note: bytes) -> Command:
         """Return a command that answers ``None``, ``HELD`` or ``note`` if it wins."""
         if claim.limit == 1 and not claim.shared:
             # With GET, a repeat after a lost reply finds its own note.
@@ -57,9 +57,9 @@ class ScriptBackend(BaseBackend):
         return script(key, b"claim", id_, self.milliseconds, note, b"")
 
     def _inbox(self, claim: Claim, key: bytes) -> bytes:
-        listener = (
-            f"{this_process.token}-{id(claim.loop):x}" if claim.loop else claim.id
-        )
+        listener = claim.id
+        if claim.loop:
+            listener = f"{this_process.token}-{id(claim.loop):x}"
         return self.keys.beside(key, f"{listener}:inbox", same_slot=self.slotted)
 
     def _counter(self, key: bytes) -> bytes:

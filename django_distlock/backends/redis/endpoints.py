@@ -30,10 +30,9 @@ class Endpoint:
         if issubclass(kind, SentinelManagedConnection):
             secure = issubclass(kind, redis.SSLConnection)
             kind = redis.SSLConnection if secure else redis.Connection
-        options = pool.connection_kwargs
-        return cls(
-            kind, {k: options[k] for k in options if not k.startswith(_POOL_BOUND)}
-        )
+        given = pool.connection_kwargs
+        options = {key: given[key] for key in given if not key.startswith(_POOL_BOUND)}
+        return cls(kind, options)
 
     def having(self, options: dict[str, Any]) -> Endpoint:
         return replace(self, options=self.options | options)
@@ -54,9 +53,8 @@ class Endpoint:
 
     @property
     def address(self) -> Address:
-        return self.options.get("host", "localhost"), int(
-            self.options.get("port", 6379)
-        )
+        host = self.options.get("host", "localhost")
+        return host, int(self.options.get("port", 6379))
 
     @property
     def db(self) -> int:

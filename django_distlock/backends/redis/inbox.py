@@ -46,27 +46,49 @@ class PauseOnSockets(Pause):
 
 
 class Inbox:
-    def __init__(self, key: bytes, patience: float) -> None:
-        self.key = key
-        self.waiters: dict[bytes, Claim] = {}
+    """``deliver(claim)`` is called for each waiter that a server has chosen."""
+
+    def __init__(
+        self, key: bytes, patience: float, deliver: Callable[[Claim], None]
+    ) -> None:
+        self._key = key
         self._patience = patience
+        self._deliver = deliver
+        self.waiters: dict[bytes, Claim] = {}
+        #: The oldest of the waiters.
+        self.reader: Claim | None = None
         #: Connections whose BLPOP has not been answered yet.
         self._wires: dict[Node, Wire] = {}
 
-    def pause(self, claim: Claim, nodes: Sequence[Node], seconds: float) -> Pause:
+    def listen(
+        self, claim: Claim, nodes: Sequence[Node], seconds: float
+    ) -> Iterator[Pause]:
+        """Pause once, and pass on any grant that arrives."""
+        if claim is not self.reader:
+            yield claim.pause(seconds)
+            return
+        yield self._pause(claim, nodes, seconds)
+        for message in self._read():
+            # What follows a dot tells one attempt of a claim from another.
+            if chosen := self.waiters.get(message.partition(b".")[0]):
+                self._deliver(chosen)
+                if chosen is not claim:
+                    chosen.bell.ring()
+
+    def _pause(self, claim: Claim, nodes: Sequence[Node], seconds: float) -> Pause:
         for node in self._wires.keys() - nodes:
             self._give_back(node, reusable=False)
         for node in nodes:
             if node not in self._wires:
                 with self._minding(node):
                     wire = self._wires[node] = node.lend(self._patience)
-                    wire.send([(b"BLPOP", self.key, b"0")], self._patience)
+                    wire.send([(b"BLPOP", self._key, b"0")], self._patience)
         fds = [wire.fd for wire in self._wires.values()]
         if len(fds) > 1:
             return PauseOnSockets(fds, min(seconds, claim.remaining()))
         return claim.pause(seconds, *fds)
 
-    def read(self) -> list[bytes]:
+    def _read(self) -> list[bytes]:
         """Return the ids that have arrived."""
         ids = []
         for node, wire in list(self._wires.items()):
@@ -78,7 +100,7 @@ class Inbox:
 
     def hang_up(self) -> None:
         with suppress(OSError):
-            self.read()  # A connection that has had its answer can be used again.
+            self._read()  # A connection that has had its answer can be used again.
         for node in list(self._wires):
             self._give_back(node, reusable=False)
 
@@ -98,50 +120,31 @@ class Inbox:
 
 
 class Inboxes:
-    """``deliver(claim)`` is called for each waiter that a server has chosen."""
+    """Each is open for as long as it has waiters."""
 
     def __init__(self, patience: float, deliver: Callable[[Claim], None]) -> None:
         self._patience = patience
         self._deliver = deliver
         self._open: dict[bytes, Inbox] = {}
-        self._mutex = threading.Lock()
+        # Re-entrant, as the collector may close a waiter's generator at any point.
+        self._mutex = threading.RLock()
 
     @contextmanager
     def join(self, key: bytes, claim: Claim) -> Iterator[Inbox]:
+        new = Inbox(key, self._patience, self._deliver)
         with self._mutex:
-            inbox = self._open.setdefault(key, Inbox(key, self._patience))
+            inbox = self._open.setdefault(key, new)
             inbox.waiters[claim.id.encode()] = claim
+            inbox.reader = inbox.reader or claim
         try:
             yield inbox
         finally:
             with self._mutex:
-                was_reading = self._reader(inbox) is claim
                 del inbox.waiters[claim.id.encode()]
-                successor = self._reader(inbox)
-                if successor is None:
+                if not inbox.waiters:
                     del self._open[key]
                     # Before a newcomer's message could go to this connection.
                     inbox.hang_up()
-            if successor and was_reading:
-                successor.bell.ring()
-
-    def listen(
-        self, inbox: Inbox, claim: Claim, nodes: Sequence[Node], seconds: float
-    ) -> Iterator[Pause]:
-        """Pause once, and pass on any grant that arrives."""
-        with self._mutex:
-            reading = self._reader(inbox) is claim
-        if not reading:
-            yield claim.pause(seconds)
-            return
-        yield inbox.pause(claim, nodes, seconds)
-        for message in inbox.read():
-            # What follows a dot tells one attempt of a claim from another.
-            if chosen := inbox.waiters.get(message.partition(b".")[0]):
-                self._deliver(chosen)
-                if chosen is not claim:
-                    chosen.bell.ring()
-
-    @staticmethod
-    def _reader(inbox: Inbox) -> Claim | None:
-        return next(iter(inbox.waiters.values()), None)
+                elif inbox.reader is claim:
+                    inbox.reader = next(iter(inbox.waiters.values()))
+                    inbox.reader.bell.ring()

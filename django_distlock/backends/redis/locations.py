@@ -72,12 +72,11 @@ def endpoint_for(
 
 
 def servers_for(config: BackendConfig) -> Servers:
-    options = options_of(config)
+    options, locations = options_of(config), split(config.location)
     clustered = options.pop("cluster", False)
     sentinels = options.pop("sentinels", None)
     if clustered and sentinels is not None:
         raise config.error("OPTIONS cannot have both CLUSTER and SENTINELS.")
-    locations = split(config.location)
     if clustered and locations:
         seeds = [endpoint_for(config, location, options) for location in locations]
         if any(seed.db or "path" in seed.options for seed in seeds):
@@ -88,25 +87,26 @@ def servers_for(config: BackendConfig) -> Servers:
             'LOCATION must name one server. For several, set OPTIONS {"CLUSTER": True}'
             " or use RedlockBackend."
         )
+    (location,) = locations
     if sentinels is not None:
         watchers = _sentinels(config, sentinels, options.pop("sentinel_kwargs", None))
-        primary = endpoint_for(config, locations[0], options)
-        # Unlike a host's name, a service's is case-sensitive.
-        service = (
-            urlsplit(str(locations[0])).netloc.rpartition("@")[2].partition(":")[0]
-        )
-        if not service:
-            raise config.error("LOCATION must name the service: redis://mymaster/2.")
-        return Sentinel(service, primary, watchers)
-    pool: Any = _pool_of_cache(config, locations[0])
+        primary = endpoint_for(config, location, options)
+        return Sentinel(_service(config, location), primary, watchers)
+    pool: Any = _pool_of_cache(config, location)
     if isinstance(pool, redis.SentinelConnectionPool):
         clients = pool.sentinel_manager.sentinels
-        return Sentinel(
-            pool.service_name,
-            _accepted(config, Endpoint.of_pool(pool).having(options)),
-            [Endpoint.of_pool(client.connection_pool) for client in clients],
-        )
-    return Node(endpoint_for(config, locations[0], options))
+        watchers = [Endpoint.of_pool(client.connection_pool) for client in clients]
+        primary = _accepted(config, Endpoint.of_pool(pool).having(options))
+        return Sentinel(pool.service_name, primary, watchers)
+    return Node(endpoint_for(config, location, options))
+
+
+def _service(config: BackendConfig, url: object) -> str:
+    # Not hostname, which is in lower case: a service's name is case-sensitive.
+    address = urlsplit(str(url)).netloc.rpartition("@")[2]
+    if service := address.partition(":")[0]:
+        return service
+    raise config.error("LOCATION must name the service: redis://mymaster/2.")
 
 
 def _sentinels(config: BackendConfig, addresses: Any, options: Any) -> list[Endpoint]:
@@ -126,7 +126,7 @@ def _sentinels(config: BackendConfig, addresses: Any, options: Any) -> list[Endp
 def _accepted(config: BackendConfig, endpoint: Endpoint) -> Endpoint:
     try:
         endpoint.connection(1)
-        str(endpoint)
+        str(endpoint)  # Fails unless the port and the database are numbers.
     except (TypeError, ValueError, redis.RedisError) as error:
         raise config.error(
             f"redis-py does not accept these OPTIONS: {error}."

@@ -17,14 +17,13 @@ SHA = hashlib.sha1(SOURCE, usedforsecurity=False).hexdigest().encode()
 #: Names are spread over this many Cluster hash tags. It is stored state.
 TAGS = 64
 
-#: Commands sent before their replies are read, and keys asked of one SCAN.
-BATCH = 1000
 #: The script's answers. A waiter's is negative.
 GONE, HELD = 0, 1
 #: What a lock's key holds once an exclusive holder has company.
 COUNTED = b"*c"
 
 Command = tuple[bytes | str | int, ...]
+PING: Command = (b"PING",)
 
 
 def script(key: bytes, *arguments: bytes | str | int) -> Command:
@@ -60,4 +59,4 @@ class Keys:
         return stem + suffix.encode()
 
     def scan(self, cursor: bytes) -> Command:
-        return (b"SCAN", cursor, b"MATCH", self.pattern, b"COUNT", BATCH)
+        return (b"SCAN", cursor, b"MATCH", self.pattern, b"COUNT", 1000)

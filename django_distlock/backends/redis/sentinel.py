@@ -10,7 +10,7 @@ from typing import Any
 from django_distlock.backends.redis.endpoints import Endpoint
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.routing import Router
-from django_distlock.backends.redis.script import Command
+from django_distlock.backends.redis.script import PING, Command
 
 #: Seconds between questions to a sentinel while locks are in use.
 WATCH_EVERY = 1.0
@@ -43,7 +43,7 @@ class Sentinel(Router):
         return self._primary
 
     def primaries(self, patience: float) -> list[Node]:
-        self.call([(b"PING",)], patience)
+        self.call([PING], patience)
         return [self._primary] if self._primary else []
 
     def _ask(self, guide: Node, patience: float) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,8 +19,9 @@ import redis
 from django_distlock.backends.redis.script import SOURCE, Command, after_repeat
 from django_distlock.process import disown_socket
 
+#: What hiredis gives for a reply that has not all arrived.
 NOT_YET = object()
-_pack: Any = hiredis.pack_command
+_pack: Callable[[Any], bytes] = hiredis.pack_command
 
 #: How a Cluster says "not here" and "not now".
 REDIRECTS = ("MOVED ", "ASK ", "TRYAGAIN ")
@@ -49,6 +50,8 @@ class CutOff(Exception):
 
 
 def pack(commands: Sequence[Command]) -> bytes:
+    if len(commands) == 1:  # As most are, and a third quicker.
+        return _pack(commands[0])
     return b"".join(map(_pack, commands))
 
 
@@ -119,9 +122,7 @@ class Wire:
         if patience != self._patience:
             self._socket.settimeout(patience)
             self._patience = patience
-        self._socket.sendall(
-            _pack(commands[0]) if len(commands) == 1 else pack(commands)
-        )
+        self._socket.sendall(pack(commands))
 
     def read(self) -> Any:
         while (reply := self._reader.gets()) is NOT_YET:

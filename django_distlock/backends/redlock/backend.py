@@ -16,7 +16,7 @@ from typing import Any
 from django_distlock.backends.claims import Claim, read_note
 from django_distlock.backends.redis.base import ScriptBackend
 from django_distlock.backends.redis.node import Node
-from django_distlock.backends.redis.script import GONE, HELD, Command, script
+from django_distlock.backends.redis.script import GONE, HELD, PING, Command, script
 from django_distlock.backends.redlock.attempts import Attempt
 from django_distlock.backends.redlock.convoy import Batches, Replies
 from django_distlock.backends.redlock.quorum import Quorum, claim_id
@@ -52,7 +52,7 @@ class RedlockBackend(ScriptBackend):
         except OSError as error:
             raise self.unavailable(error) from error
 
-    def _poll(self, commands: Sequence[Command], patience: float) -> list[Any]:
+    def _answers(self, commands: Sequence[Command], patience: float) -> list[Any]:
         """Return, for each command, the answers of the servers that gave one."""
         return list(zip(*self._ask(commands, patience).values(), strict=True))
 
@@ -60,10 +60,11 @@ class RedlockBackend(ScriptBackend):
         commands = []
         for claim in claims:
             attempt = claim.state = Attempt(claim, self.keys.lock(claim.name))
-            commands.append(self._attempt(claim, attempt.key, attempt.id, attempt.note))
+            command = self._first_try(claim, attempt.key, attempt.id, attempt.note)
+            commands.append(command)
         sent = monotonic()
         won = 0
-        for answers in self._poll(commands, self.patience_for(claims[0])):
+        for answers in self._answers(commands, self.patience_for(claims[0])):
             note = claims[won].state.note
             ayes = answers.count(None) + answers.count(HELD) + answers.count(note)
             if ayes < self.majority:
@@ -87,10 +88,8 @@ class RedlockBackend(ScriptBackend):
         if not claims or claims[0].limit == 1:
             return len(claims)
         commands = [script(claim.state.key, b"list", b"holders") for claim in claims]
-        for index, queues in enumerate(
-            self._poll(commands, self.patience_for(claims[0]))
-        ):
-            claim = claims[index]
+        listings = self._answers(commands, self.patience_for(claims[0]))
+        for index, (claim, queues) in enumerate(zip(claims, listings, strict=True)):
             others = sum(
                 held and claim_id(note) != claim.id.encode()
                 for note, held in self.quorum.merge(queues)
@@ -102,19 +101,18 @@ class RedlockBackend(ScriptBackend):
     def wait(self, claim: Claim) -> Iterator[Pause]:
         key = claim.state.key
         address = self._inbox(claim, key)
-        (last,) = self._poll([script(key, b"ticket", b"")], self.patience_for(claim))
-        ticket = max(last) + 1
+        highest = script(key, b"ticket", b"")
+        ticket = max(self._answers([highest], self.patience_for(claim))[0]) + 1
         look_again, crowded = 0.0, 0
         has_votes = True  # take() may have got some.
         gaps = backoff(0.002, min(0.1, self.lease / 4))
         with self.inboxes.join(address, claim) as inbox:
             while claim.waiting:
-                if (sent := monotonic()) < look_again and not claim.state.called:
-                    nodes = [member for member in self.members if not member.fault]
-                    if len(nodes) < self.majority:  # The call could go unheard.
+                if (sent := monotonic()) < look_again and not claim.state.chosen:
+                    nodes = self._primaries()
+                    if len(nodes) < self.majority:  # A grant could go unheard.
                         look_again = min(look_again, sent + next(gaps))
-                    seconds = look_again - sent
-                    yield from self.inboxes.listen(inbox, claim, nodes, seconds)
+                    yield from inbox.listen(claim, nodes, look_again - sent)
                     continue
                 answers = self._queue(claim, address, ticket, anew=has_votes)
                 votes = answers.count(HELD)
@@ -131,37 +129,32 @@ class RedlockBackend(ScriptBackend):
                         gap *= random.uniform(0.5, 1.5)
                 look_again = monotonic() + gap
 
-    def _queue(self, claim: Claim, inbox: bytes, ticket: int, *, anew: bool) -> Any:
+    def _queue(
+        self, claim: Claim, inbox: bytes, ticket: int, *, anew: bool
+    ) -> list[int]:
         """Join or stay in every queue, giving up all votes if ``anew``."""
         attempt: Attempt = claim.state
         if anew:
-            attempt = Attempt(claim, attempt.key)
-            attempt.earlier, claim.state = claim.state, attempt
-        attempt.called, attempt.inbox = False, None if claim.loop else inbox
-        command = self._claim(attempt, inbox, ticket)
-        if not (earlier := attempt.earlier):
-            return self._poll([command], self.patience_for(claim))[0]
-        replies: Replies = {}
-        try:
-            replies = self._ask([(*command, earlier.id)], self.patience_for(claim))
-        finally:
-            self._owe([earlier], replies)
-        attempt.earlier = None
+            attempt = claim.state = Attempt(claim, attempt.key, earlier=attempt)
+        attempt.chosen = False
+        attempt.inbox = None if claim.loop else inbox
+        command = attempt.claim(self.milliseconds, inbox, ticket)
+        patience = self.patience_for(claim)
+        if earlier := attempt.earlier:
+            replies = self._ask_to_end([earlier], [(*command, earlier.id)], patience)
+            attempt.earlier = None
+        else:
+            replies = self._ask([command], patience)
         return [answer for (answer,) in replies.values()]
-
-    def _claim(self, attempt: Attempt, inbox: bytes, ticket: int) -> Command:
-        lease, note = self.milliseconds, attempt.note
-        return script(attempt.key, b"claim", attempt.id, lease, note, inbox, ticket)
 
     def _chosen(self, claim: Claim) -> None:
         if attempt := claim.state:
-            attempt.called = True
+            attempt.chosen = True
 
     def renew(self, claims: Sequence[Claim]) -> None:
         # A waiter renews itself, each time that it looks.
         for batch in batches([claim for claim in claims if claim.granted]):
-            lease = self.milliseconds
-            commands = [script(c.state.key, b"renew", c.state.id, lease) for c in batch]
+            commands = [claim.state.renew(self.milliseconds) for claim in batch]
             sent = monotonic()
             replies = self._ask(commands, self.patience)
             for claim, *answers in zip(batch, *replies.values(), strict=True):
@@ -173,19 +166,17 @@ class RedlockBackend(ScriptBackend):
 
     def _spread(self, claims: Sequence[Claim], replies: Replies) -> None:
         """Ask for the votes that holders lack, so that they can spare another."""
-        commands: Batches = {}
+        commands: dict[Node, list[Command]] = {}
         wanting = set()
         for member, answers in replies.items():
-            if lacking := [
-                claim
-                for claim, answer in zip(claims, answers, strict=True)
-                if answer != HELD and not (claim.lost or claim.closed)
-            ]:
-                commands[member] = [self._claim(c.state, b"", FRONT) for c in lacking]
-                wanting.update(lacking)
+            for claim, answer in zip(claims, answers, strict=True):
+                if answer != HELD and not (claim.lost or claim.closed):
+                    command = claim.state.claim(self.milliseconds, b"", FRONT)
+                    commands.setdefault(member, []).append(command)
+                    wanting.add(claim)
         if wanting:
-            idle: Batches = {member: [(b"PING",)] for member in self.members}
-            self._ask_each(idle | commands, self.patience)
+            each: Batches = {m: commands.get(m, [PING]) for m in self.members}
+            self._ask_each(each, self.patience)
             if overtaken := [claim for claim in wanting if claim.closed]:
                 self.release(overtaken)
 
@@ -195,34 +186,37 @@ class RedlockBackend(ScriptBackend):
         commands = [attempt.release() for attempt in attempts]
         # A waiter goes in on a majority's word, and leaves the rest's unread.
         commands += [(b"DEL", attempt.inbox) for attempt in attempts if attempt.inbox]
-        replies: Replies = {}
-        try:
-            replies = self._ask(commands, self.patience)
-        finally:
-            self._owe(attempts, replies)
+        replies = self._ask_to_end(attempts, commands, self.patience)
         return [
             claim
             for claim, *found in zip(claims, *replies.values(), strict=False)
             if GONE in found and not self.quorum.possible(sum(found), len(found))
         ]
 
-    def _owe(self, attempts: list[Attempt], replies: Replies) -> None:
-        """Have attempts released later where a request may yet land, or was missed."""
-        born = min(attempt.born for attempt in attempts)
-        for member in self.members:
-            doubt = member.last_missed if member in replies else member.last_sent
-            if doubt >= born:
-                releases = [attempt.release() for attempt in attempts]
-                member.owe(releases, monotonic() + 2 * self.lease)
+    def _ask_to_end(
+        self, attempts: list[Attempt], commands: Sequence[Command], patience: float
+    ) -> Replies:
+        """End attempts now, and later where a request was missed or may yet land."""
+        replies: Replies = {}
+        try:
+            replies = self._ask(commands, patience)
+        finally:
+            born = min(attempt.born for attempt in attempts)
+            for member in self.members:
+                doubt = member.last_missed if member in replies else member.last_sent
+                if doubt >= born:
+                    releases = [attempt.release() for attempt in attempts]
+                    member.owe(releases, monotonic() + 2 * self.lease)
+        return replies
 
     def token(self, claim: Claim) -> int | None:
         key = claim.state.key
         draw = script(key, b"token", claim.state.id, self._counter(key))
         for _ in range(2):
-            (tokens,) = self._poll([draw], self.patience)
+            (tokens,) = self._answers([draw], self.patience)
             token: int = max(tokens)
             # Once a majority has counted this far, every later majority knows.
-            (tokens,) = self._poll([(*draw, token)], self.patience)
+            (tokens,) = self._answers([(*draw, token)], self.patience)
             votes = len(tokens) - tokens.count(GONE)
             if token and votes >= self.majority:
                 return token
@@ -249,13 +243,13 @@ class RedlockBackend(ScriptBackend):
         commands = [script(key, b"list", whom) for key in keys]
         return [
             replace(read_note(note, self.alias, held=held), id=claim_id(note).decode())
-            for queues in self._poll(commands, self.patience)
+            for queues in self._answers(commands, self.patience)
             for note, held in self.quorum.merge(queues)
         ]
 
     def force(self, record: LockRecord) -> bool:
         key = self.keys.lock(record.name)
-        (queues,) = self._poll([script(key, b"list", b"all")], self.patience)
+        (queues,) = self._answers([script(key, b"list", b"all")], self.patience)
         ids = {
             note.partition(b"\0")[0]
             for holders, waiters in queues
@@ -267,7 +261,7 @@ class RedlockBackend(ScriptBackend):
         return bool(ids)
 
     def ping(self) -> None:
-        self._ask([(b"PING",)], self.patience)
+        self._ask([PING], self.patience)
 
     def publish(self, claims: Sequence[Claim]) -> None:
         for member in self.members:

@@ -66,7 +66,7 @@ class Round:
         self._convoy = convoy
         self._lanes = convoy.lanes
         self._batches = batches
-        self._quorum = len(batches) // 2 + 1
+        self._majority = len(batches) // 2 + 1
         self._started = monotonic()
         self._deadline = self._started + patience
         self._replies: Replies = {}
@@ -86,7 +86,7 @@ class Round:
         if len(self._replies) < len(batches):
             self._call_the_rest(hastily=True)
             self._gather((monotonic() + self._deadline) / 2)
-            if len(self._replies) < self._quorum:
+            if len(self._replies) < self._majority:
                 self._call_the_rest(hastily=False)
                 self._gather(self._deadline)
             self._leave_behind()
@@ -111,7 +111,7 @@ class Round:
         enough = None
         while pending:
             now, until = monotonic(), deadline
-            if len(self._replies) >= self._quorum:
+            if len(self._replies) >= self._majority:
                 enough = enough or now
                 until = min(deadline, self._end_of_grace(enough))
             poller = select.poll()
@@ -126,8 +126,10 @@ class Round:
         first, *others = self._replies.values()
         grace = GRACE_IF_AGREED if others == [first] * len(others) else GRACE_IF_SPLIT
         # A server that was behind before this round has been using up its grace.
-        backlogs = [self._lanes[member].backlog for member in self._pending.values()]
-        return grace + max(enough if len(b) == 1 else b[0][0] for b in backlogs)
+        lanes = [self._lanes[member] for member in self._pending.values()]
+        return grace + max(
+            lane.silent_since if len(lane.backlog) > 1 else enough for lane in lanes
+        )
 
     def _read(self, member: Member) -> None:
         lane = self._lanes[member]
@@ -158,7 +160,7 @@ class Round:
         rest = [member for member in self._batches if member not in self._lanes]
         for index, member in enumerate(rest):
             just_failed = hastily and member.last_failed >= self._started
-            if member.fault and (just_failed or len(self._replies) >= self._quorum):
+            if member.fault and (just_failed or len(self._replies) >= self._majority):
                 continue
             share = (self._deadline - monotonic()) / (len(rest) - index)
             patience = member.quick if hastily else share
@@ -171,6 +173,6 @@ class Round:
         now = monotonic()
         for member in list(self._pending.values()):
             member.last_missed = now
-            lag = now - self._lanes[member].backlog[0][0]
-            if lag > MAX_LAG or len(self._replies) < self._quorum:
+            lag = now - self._lanes[member].silent_since
+            if lag > MAX_LAG or len(self._replies) < self._majority:
                 self._drop(member, TimeoutError("timed out"))

@@ -28,6 +28,11 @@ class Lane(Wire):
     def events(self) -> int:
         return select.POLLIN | select.POLLOUT if self._unsent else select.POLLIN
 
+    @property
+    def silent_since(self) -> float:
+        """When the oldest unanswered batch was posted."""
+        return self.backlog[0][0]
+
     def post(self, data: bytes, count: int, now: float) -> None:
         self.backlog.append((now, count))
         self._unsent += data
@@ -56,7 +61,8 @@ class Lane(Wire):
                 if type(reply) is Refusal:
                     raise reply
                 self._replies.append(reply)
-                if len(self._replies) == self.backlog[0][1]:
+                _, count = self.backlog[0]
+                if len(self._replies) == count:
                     replies, self._replies = self._replies, []
                     self.backlog.popleft()
                     if not self.backlog:

@@ -10,7 +10,7 @@ from time import monotonic
 from django_distlock.backends.redis.endpoints import Endpoint
 from django_distlock.backends.redis.locations import endpoint_for, options_of, split
 from django_distlock.backends.redis.node import Node
-from django_distlock.backends.redis.script import BATCH, Command
+from django_distlock.backends.redis.script import PING, Command
 from django_distlock.backends.redis.wire import Wire
 from django_distlock.conf import BackendConfig
 
@@ -18,6 +18,8 @@ from django_distlock.conf import BackendConfig
 QUICK = 0.1
 #: Seconds between the keeper's tries to reach a server that is out.
 RETRY_EVERY = 1.0
+#: Owed releases that are sent at a time.
+BATCH = 1000
 
 
 class Member(Node):
@@ -59,7 +61,7 @@ class Member(Node):
         try:
             if self.fault:
                 self.close_idle()  # To learn how long connecting takes.
-                self.call([(b"PING",)], patience)
+                self.call([PING], patience)
                 self.connected(now)
             while self._owed and monotonic() < now + patience:
                 some = [self._owed[n][1] for n in range(min(len(self._owed), BATCH))]
