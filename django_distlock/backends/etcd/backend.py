@@ -9,12 +9,12 @@ from typing import Any
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.etcd.api import DELETE, RANGE, TXN
-from django_distlock.backends.etcd.channels import read_settings
 from django_distlock.backends.etcd.client import Client, LeaseGone
 from django_distlock.backends.etcd.epoch import epoch
 from django_distlock.backends.etcd.leases import Lease
 from django_distlock.backends.etcd.operations import (
     deletion,
+    is_stem,
     key_of,
     keys_in,
     listing,
@@ -23,9 +23,11 @@ from django_distlock.backends.etcd.operations import (
     stored,
     within,
 )
+from django_distlock.backends.etcd.options import read_settings
 from django_distlock.backends.ordered.attempts import Attempt
-from django_distlock.backends.ordered.backend import BATCH, OrderedBackend, Place
+from django_distlock.backends.ordered.backend import BATCH, OrderedBackend
 from django_distlock.backends.ordered.keys import number_of
+from django_distlock.backends.ordered.places import Place
 from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
 
@@ -96,12 +98,8 @@ class EtcdBackend(OrderedBackend):
         lent = [place for place in places if place.session]
         try:
             # A stem that may have been lent again needs its revision checked.
-            keys = [
-                place.stem
-                if place.session and place.session.recall(place)
-                else place.key or place.stem
-                for place in places
-            ]
+            own = {place for place in lent if place.session.recall(place)}
+            keys = [p.stem if p in own or not p.key else p.key for p in places]
             found = self._delete(keys, attempt)
         except BaseException:
             for place in lent:
@@ -113,7 +111,7 @@ class EtcdBackend(OrderedBackend):
         return [place for place, was in zip(places, found, strict=True) if not was]
 
     def _delete(self, keys: Sequence[str], attempt: Attempt) -> list[bool]:
-        if len(keys) == 1 and keys[0].endswith("_"):
+        if len(keys) == 1 and is_stem(keys[0]):  # Cheaper than a transaction.
             request = DELETE.request(key=keys[0].encode())
             return [self.client.call(DELETE, request, attempt).deleted > 0]
         results = self._transact([{"request_txn": deletion(k)} for k in keys], attempt)

@@ -1,8 +1,7 @@
-"""From settings to a gRPC channel."""
+"""A gRPC channel to one member."""
 
 from __future__ import annotations
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,10 @@ from typing import Any
 import grpc
 
 from django_distlock.backends.etcd.api import AUTHENTICATE, Method
+from django_distlock.backends.etcd.options import FILES
 from django_distlock.backends.ordered.attempts import Refusal
-from django_distlock.backends.ordered.endpoints import Endpoints, read_endpoints
-from django_distlock.conf import BackendConfig
+from django_distlock.backends.ordered.endpoints import Endpoints
 
-PORT = 2379
-SCHEMES = {"http": False, "https": True, "etcd": False, "etcds": True}
-#: As etcd3 names them, in the order that gRPC takes them.
-FILES = ("ca_cert", "cert_key", "cert_cert")
 GRPC_OPTIONS = {
     # Or a forked child would be given its parent's connection.
     "grpc.use_local_subchannel_pool": 1,
@@ -32,28 +27,8 @@ GRPC_OPTIONS = {
 _anchor: list[grpc.Channel] = []
 
 
-def read_settings(config: BackendConfig) -> Endpoints:
-    endpoints = read_endpoints(config, PORT, SCHEMES, [*FILES, "grpc_options"])
-    options = endpoints.options
-    files = [key for key in FILES if key in options]
-    for key in files:
-        if not isinstance(options[key], str | os.PathLike):
-            raise config.error(f"OPTIONS[{key!r}] must be the path of a PEM file.")
-    if ("cert_key" in files) != ("cert_cert" in files):
-        raise config.error("OPTIONS must have both cert_cert and cert_key, or neither.")
-    if files and endpoints.secure is False:
-        raise config.error("LOCATION's scheme and OPTIONS disagree on using TLS.")
-    try:
-        extra = options["grpc_options"] = dict(options.get("grpc_options", ()))
-    except (TypeError, ValueError):
-        extra = {None: None}
-    if not all(type(k) is str and isinstance(v, str | int) for k, v in extra.items()):
-        raise config.error("OPTIONS['grpc_options'] must map names to str or int.")
-    return endpoints
-
-
 class Channel:
-    """A connection to one member, which gRPC makes on first use."""
+    """gRPC connects on first use."""
 
     #: Sent with each request: a member without a leader then says so at once.
     metadata: tuple[tuple[str, str], ...] = (("hasleader", "true"),)

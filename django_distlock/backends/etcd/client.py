@@ -18,7 +18,12 @@ import grpc
 from django_distlock.backends.etcd.api import AUTHENTICATE, Method
 from django_distlock.backends.etcd.channels import Channel
 from django_distlock.backends.etcd.stream import Stream
-from django_distlock.backends.ordered.attempts import Attempt, Refusal, Setback
+from django_distlock.backends.ordered.attempts import (
+    Attempt,
+    Refusal,
+    Setback,
+    patience_per_server,
+)
 from django_distlock.backends.ordered.endpoints import Endpoints
 from django_distlock.backends.ordered.watches import Watches
 from django_distlock.pool import release_own
@@ -59,8 +64,7 @@ class Client:
         self._endpoints = endpoints
         self._watches = watches
         self._patience = patience
-        # With members to spare, a silent one must leave time to try the next.
-        self._longest_try = patience / 2 if len(endpoints.servers) > 1 else patience
+        self._longest_try = patience_per_server(patience, len(endpoints.servers))
         self._turn = random.SystemRandom().randrange(len(endpoints.servers))
         self._channel: Channel | None = None
         self._stream: Stream | None = None

@@ -11,8 +11,8 @@ from django_distlock.backends.claims import Claim
 from django_distlock.backends.etcd import api
 from django_distlock.backends.etcd.client import Client
 from django_distlock.backends.ordered.attempts import Attempt
-from django_distlock.backends.ordered.backend import Place
 from django_distlock.backends.ordered.keys import stem_of
+from django_distlock.backends.ordered.places import Place
 
 
 class Lease:

@@ -15,6 +15,10 @@ from django_distlock.backends.ordered.keys import number_of
 Fields = dict[str, Any]
 
 
+def is_stem(key: str) -> bool:
+    return key.endswith("_")
+
+
 def stored(key: str) -> bytes:
     return key.rstrip("0123456789").encode()
 
@@ -35,7 +39,7 @@ def lookup(key: str) -> Fields:
 def deletion(key: str) -> Fields:
     """Return a transaction that deletes this very key, or whatever has a bare stem."""
     stem = stored(key)
-    if key.endswith("_"):
+    if is_stem(key):
         same = {"key": stem, "target": "VERSION", "result": "GREATER", "version": 0}
     else:
         same = {"key": stem, "target": "CREATE", "create_revision": number_of(key)}

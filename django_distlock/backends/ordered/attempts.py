@@ -13,6 +13,11 @@ class Refusal(Exception):
     """The store cannot be used, and another try would not change that."""
 
 
+def patience_per_server(patience: float, servers: int) -> float:
+    """With servers to spare, a silent one must leave time to try the next."""
+    return patience / 2 if servers > 1 else patience
+
+
 class Attempt:
     """The tries at one step, under one deadline."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, read_note
@@ -21,6 +21,7 @@ from django_distlock.backends.ordered.keys import (
     root_of,
     stem_of,
 )
+from django_distlock.backends.ordered.places import Place
 from django_distlock.backends.ordered.watches import Lookout, Watches
 from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
@@ -34,26 +35,6 @@ BATCH = 64
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class Place:
-    """Where a claim stands: its ``state``."""
-
-    #: The whole key, once the store has named it.
-    key = ""
-    #: What the key lives and dies with.
-    session: Any = None
-    #: Whether it found its name's queue empty.
-    alone = False
-    #: Whether its removal has begun.
-    leaving = False
-    #: The nearest keys that are in its way, and whether they are all that are.
-    near: Sequence[str] = ()
-    sees_all = False
-
-    def __init__(self, folder: str, stem: str) -> None:
-        self.folder = folder
-        self.stem = stem
 
 
 class OrderedBackend(BaseBackend):
@@ -121,11 +102,11 @@ class OrderedBackend(BaseBackend):
     def take(self, claims: Sequence[Claim]) -> None:
         for batch in batches(claims, BATCH):
             offer = self._up_to_first_busy(batch) if len(batch) > 1 else batch
-            while batch:
-                if not self._take(offer):
-                    return
-                # What looked busy has come free since.
-                offer = batch = batch[len(offer) :]
+            if not self._take(offer):
+                return
+            # There is a rest only if what looked busy has come free since.
+            if (rest := batch[len(offer) :]) and not self._take(rest):
+                return
 
     def _up_to_first_busy(self, claims: Sequence[Claim]) -> Sequence[Claim]:
         """Look first, so as not to stand in others' way on names out of reach."""
@@ -173,6 +154,7 @@ class OrderedBackend(BaseBackend):
             self.ask(self.watch, keys, claim)
 
         while claim.waiting:
+            # How many must go before it is the claim's turn, or time to read again.
             surplus = max(1, len(place.near) - claim.limit + 1)
             lookout = Lookout(claim.bell, surplus if place.sees_all else claim.limit)
             with self.watches.join(lookout, place.near, watch):

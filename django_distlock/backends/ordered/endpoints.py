@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -31,10 +31,11 @@ class Endpoints:
     path: str
     #: What the scheme says of TLS, or ``None`` if there is none.
     secure: bool | None
-    user: str | None
+    #: Both are empty without a login.
+    user: str
     password: str = field(repr=False)
     #: OPTIONS, in lower case and without the two above.
-    options: dict[str, Any] = field(repr=False)
+    options: dict[str, Any] = field(repr=False, default_factory=dict)
 
     def __str__(self) -> str:
         return ",".join(self.servers) + self.path
@@ -47,16 +48,28 @@ def read_endpoints(
     option_names: Collection[str],
 ) -> Endpoints:
     """Read a backend's settings. ``schemes`` says of each whether it means TLS."""
-    try:
-        return _parse(config, port, schemes, ["user", "password", *option_names])
-    except ValueError as error:
-        raise config.error(str(error)) from None
+    endpoints = _read_location(config, port, schemes)
+    options = _read_options(config, ["user", "password", *option_names])
+    user = options.pop("user", endpoints.user)
+    password = options.pop("password", endpoints.password)
+    if not (isinstance(user, str) and isinstance(password, str)):
+        raise config.error("user and password must be strings.")
+    if bool(user) != bool(password):
+        raise config.error("give both a user and a password, or neither.")
+    return replace(endpoints, user=user, password=password, options=options)
 
 
-def _parse(
-    config: BackendConfig, port: int, schemes: Mapping[str, bool], known: list[str]
+def _read_options(config: BackendConfig, known: list[str]) -> dict[str, Any]:
+    options = {str(key).strip().lower(): v for key, v in config.options.items()}
+    if unknown := sorted(options.keys() - known):
+        raise config.error(f"unknown OPTIONS {unknown}. The keys are {known}.")
+    return {key: value for key, value in options.items() if value not in (None, "")}
+
+
+def _read_location(
+    config: BackendConfig, port: int, schemes: Mapping[str, bool]
 ) -> Endpoints:
-    malformed = ValueError(
+    malformed = config.error(
         f'LOCATION must list servers, like "10.0.0.1:{port},10.0.0.2:{port}". It may'
         " begin with user:password@ (percent-encode an @ in either) and end in a /path."
     )
@@ -70,7 +83,7 @@ def _parse(
             raise malformed
         if scheme := entry["scheme"]:
             if scheme.lower() not in schemes:
-                raise ValueError(f"LOCATION's scheme must be one of {list(schemes)}.")
+                raise config.error(f"LOCATION's scheme must be one of {list(schemes)}.")
             secure.add(schemes[scheme.lower()])
         if entry["login"]:
             user, _, password = entry["login"].partition(":")
@@ -85,22 +98,12 @@ def _parse(
     if not servers:
         raise malformed
     if max(len(paths), len(secure), len(logins)) > 1:
-        raise ValueError("LOCATION's servers must agree on scheme, user and path.")
-    options = {str(key).strip().lower(): v for key, v in config.options.items()}
-    if unknown := sorted(options.keys() - known):
-        raise ValueError(f"unknown OPTIONS {unknown}. The keys are {known}.")
-    options = {key: value for key, value in options.items() if value not in (None, "")}
+        raise config.error("LOCATION's servers must agree on scheme, user and path.")
     user, password = next(iter(logins), ("", ""))
-    user, password = options.pop("user", user), options.pop("password", password)
-    if not (isinstance(user, str) and isinstance(password, str)):
-        raise ValueError("user and password must be strings.")
-    if bool(user) != bool(password):
-        raise ValueError("give both a user and a password, or neither.")
     return Endpoints(
         servers=tuple(dict.fromkeys(servers)),
         path=next(iter(paths), ""),
         secure=next(iter(secure), None),
-        user=user or None,
+        user=user,
         password=password,
-        options=options,
     )

@@ -15,9 +15,15 @@ from kazoo.protocol.states import EventType
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.ordered.attempts import Attempt
-from django_distlock.backends.ordered.backend import BATCH, OrderedBackend, Place
-from django_distlock.backends.ordered.keys import number_of
+from django_distlock.backends.ordered.backend import OrderedBackend
+from django_distlock.backends.ordered.places import Place
 from django_distlock.backends.zookeeper.options import read_settings
+from django_distlock.backends.zookeeper.reading import (
+    in_order,
+    read_children,
+    read_nodes,
+    read_queues,
+)
 from django_distlock.backends.zookeeper.requests import (
     ANY_VERSION,
     CONTAINER,
@@ -25,17 +31,10 @@ from django_distlock.backends.zookeeper.requests import (
     PERSISTENT,
     Reads,
     Writes,
+    failed,
 )
 from django_distlock.backends.zookeeper.session import Session
-from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
-
-#: A folder's counter has 32 bits. From here on it repeats itself, or goes negative.
-LAST_SEQUENCE = 2**31 - 1
-
-
-def failed(result: object) -> bool:
-    return isinstance(result, Exception)
 
 
 class ZooKeeperBackend(OrderedBackend):
@@ -72,28 +71,29 @@ class ZooKeeperBackend(OrderedBackend):
         sent, nodes = monotonic(), {}
         for claim, place in zip(claims, places, strict=True):
             place.session = session
-            nodes[place] = self._create(place.stem, EPHEMERAL_SEQUENTIAL, claim.note())
+            note = claim.note()
+            nodes[place] = self._creation(place.stem, EPHEMERAL_SEQUENTIAL, note)
         if places[0].folder not in self._crowded:
-            self._found(session, nodes, [places], attempt)
+            self._create_with_folders(session, nodes, [places], attempt)
         queues = self._join(session, nodes, attempt)
         for claim in claims:
             self._confirm(claim, sent, session)
         return queues
 
-    def _create(self, path: str, flags: int, data: bytes = b"") -> Any:
+    def _creation(self, path: str, flags: int, data: bytes = b"") -> Any:
         return wire.Create(path, data, self._acl, flags)
 
-    def _found(
+    def _create_with_folders(
         self,
         session: Session,
         nodes: dict[Place, Any],
         groups: Sequence[Sequence[Place]],
         attempt: Attempt,
     ) -> None:
-        """Create nodes along with their folders, each group all or none."""
+        """Each group is created whole or not at all."""
         requests = [
             Writes(
-                [self._create(place.folder, CONTAINER) for place in group]
+                [self._creation(place.folder, CONTAINER) for place in group]
                 + [nodes[place] for place in group]
             )
             for group in groups
@@ -104,12 +104,15 @@ class ZooKeeperBackend(OrderedBackend):
                 for place, key in zip(group, results[len(group) :], strict=True):
                     place.key, place.alone = key, True
         if isinstance(answers[0][0], NoNodeError):
-            parts = self.root.split("/")
-            paths = ["/".join(parts[: end + 1]) for end in range(1, len(parts))]
-            # An ancestor that exists may well be one that we could not create.
-            stats = session.ask([wire.Exists(path, None) for path in paths], attempt)
-            missing = [p for p, stat in zip(paths, stats, strict=True) if not stat]
-            session.ask([self._create(path, PERSISTENT) for path in missing], attempt)
+            self._create_root(session, attempt)
+
+    def _create_root(self, session: Session, attempt: Attempt) -> None:
+        parts = self.root.split("/")
+        paths = ["/".join(parts[: end + 1]) for end in range(1, len(parts))]
+        # An ancestor that exists may well be one that we could not create.
+        stats = session.ask([wire.Exists(path, None) for path in paths], attempt)
+        missing = [path for path, stat in zip(paths, stats, strict=True) if not stat]
+        session.ask([self._creation(path, PERSISTENT) for path in missing], attempt)
 
     def _join(
         self, session: Session, nodes: dict[Place, Any], attempt: Attempt
@@ -122,10 +125,10 @@ class ZooKeeperBackend(OrderedBackend):
             for place, key, names in zip(late, keys, lists, strict=True):
                 if not failed(key):
                     place.key, place.alone = key, False
-                    queues[place] = self._in_order(place.folder, names, attempt)
+                    queues[place] = in_order(session, place.folder, names, attempt)
             if homeless := [[place] for place in late if not place.key]:
                 self._crowded.clear()
-                self._found(session, nodes, homeless, attempt)
+                self._create_with_folders(session, nodes, homeless, attempt)
         return [queues.get(place, [place.key]) for place in nodes]
 
     def remove(self, places: Sequence[Place], attempt: Attempt) -> list[Place]:
@@ -175,35 +178,11 @@ class ZooKeeperBackend(OrderedBackend):
                 else:
                     self._confirm(claim, sent, session)
 
-    def _each(self, kind: Any, paths: Sequence[str], attempt: Attempt) -> list[Any]:
-        requests = [
-            Reads([kind(p, None) for p in batch]) for batch in batches(paths, BATCH)
-        ]
-        answers = self.session().ask(requests, attempt)
-        return [result for answer in answers for result in answer]
-
-    def _existing(self, paths: Sequence[str], attempt: Attempt) -> dict[str, Any]:
-        """Return the data and the stat of each node that exists."""
-        found = zip(paths, self._each(wire.GetData, paths, attempt), strict=True)
-        return {path: node for path, node in found if not failed(node)}
-
-    def _in_order(self, folder: str, names: Any, attempt: Attempt) -> list[str]:
-        if failed(names) or not names:
-            return []
-        keys = [f"{folder}/{name}" for name in sorted(names, key=number_of)]
-        if number_of(keys[0]) >= 0 and number_of(keys[-1]) < LAST_SEQUENCE:
-            return keys
-        nodes = self._existing(keys, attempt)
-        return sorted(nodes, key=lambda key: nodes[key][1].czxid)
-
     def read(self, folders: Sequence[str], attempt: Attempt) -> list[list[str]]:
-        lists = zip(
-            folders, self._each(wire.GetChildren, folders, attempt), strict=True
-        )
-        return [self._in_order(folder, names, attempt) for folder, names in lists]
+        return read_queues(self.session(), folders, attempt)
 
     def absent(self, keys: Sequence[str], attempt: Attempt) -> set[str]:
-        return set(keys).difference(self._existing(keys, attempt))
+        return set(keys).difference(read_nodes(self.session(), keys, attempt))
 
     def watch(self, keys: Sequence[str], attempt: Attempt) -> None:
         # Not Exists, which leaves a watch for ever on a node that is gone.
@@ -219,12 +198,11 @@ class ZooKeeperBackend(OrderedBackend):
             self.watches.broken(event.path and [event.path])
 
     def notes(self, folder: str | None, attempt: Attempt) -> list[dict[str, bytes]]:
-        self.session().ask([wire.Sync("/")], attempt)
-        if folder is None:
-            (names,) = self._each(wire.GetChildren, [self.root], attempt)
-            folders = [] if failed(names) else [f"{self.root}/{n}" for n in names]
-        queues = self.read(folders if folder is None else [folder], attempt)
-        nodes = self._existing([key for queue in queues for key in queue], attempt)
+        session = self.session()
+        session.ask([wire.Sync("/")], attempt)
+        folders = [folder] if folder else read_children(session, self.root, attempt)
+        queues = read_queues(session, folders, attempt)
+        nodes = read_nodes(session, [key for queue in queues for key in queue], attempt)
         return [{k: nodes[k][0] for k in queue if k in nodes} for queue in queues]
 
     def token(self, claim: Claim) -> int | None:

@@ -11,9 +11,14 @@ from kazoo.protocol import serialization as wire
 #: Flags of a new node. The server removes a container that is left empty.
 PERSISTENT, EPHEMERAL_SEQUENTIAL, CONTAINER = 0, 3, 4
 ANY_VERSION = -1
+#: The kind of a result that is an error.
 FAILED = -1
 
 Read = tuple[Any, int]
+
+
+def failed(result: object) -> bool:
+    return isinstance(result, Exception)
 
 
 def _nothing(data: bytes, offset: int) -> Read:

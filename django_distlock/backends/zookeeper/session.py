@@ -19,7 +19,12 @@ from kazoo.protocol.serialization import CloseInstance
 from kazoo.protocol.states import KazooState, KeeperState
 from kazoo.retry import ForceRetryError
 
-from django_distlock.backends.ordered.attempts import Attempt, Refusal, Setback
+from django_distlock.backends.ordered.attempts import (
+    Attempt,
+    Refusal,
+    Setback,
+    patience_per_server,
+)
 from django_distlock.backends.zookeeper.handler import Handler, Reply
 from django_distlock.process import disown_socket
 from django_distlock.waiting import backoff
@@ -53,15 +58,12 @@ class Session(ConnectionHandler):  # type: ignore[misc]
     """
 
     def __init__(self, name: str, options: dict[str, Any], patience: float) -> None:
-        # With servers to spare, a silent one must leave time to try the next.
-        self._handshake = patience / 2 if len(options["hosts"]) > 1 else patience
+        self._longest_try = patience_per_server(patience, len(options["hosts"]))
         self._patience = patience
-        client = KazooClient(
-            handler=Handler(name, patience, self._handshake), **options
-        )
-        super().__init__(
-            client, client._conn_retry, sasl_options=client._connection.sasl_options
-        )
+        handler = Handler(name, patience, self._longest_try)
+        client = KazooClient(handler=handler, **options)
+        sasl_options = client._connection.sasl_options
+        super().__init__(client, client._conn_retry, sasl_options=sasl_options)
         client._connection = self
         client.add_listener(self._on_state)
         self.over = False
@@ -70,6 +72,7 @@ class Session(ConnectionHandler):  # type: ignore[misc]
         self._ready = self.handler.event_object()
         self._cut_off = monotonic()
         self._rounds_unreachable = 0
+        #: Why there is no server just now, and why there never will be.
         self._problem = "no server answered in time"
         self._refusal = ""
 
@@ -115,7 +118,7 @@ class Session(ConnectionHandler):  # type: ignore[misc]
             self._wake()  # kazoo queues a request, and only then says that it has.
             raise
         for reply in replies:
-            if not reply.wait(min(attempt.remaining(), self._handshake)):
+            if not reply.wait(min(attempt.remaining(), self._longest_try)):
                 # kazoo takes its own requests for signs of life, and would stay.
                 self._hang_up()
                 raise Setback("the server did not answer in time")
@@ -202,7 +205,7 @@ class Session(ConnectionHandler):  # type: ignore[misc]
         return read_timeout, connect_timeout
 
     def _invoke(self, timeout: float, *request: Any, **xid: Any) -> Any:
-        return super()._invoke(self._handshake, *request, **xid)
+        return super()._invoke(self._longest_try, *request, **xid)
 
     def _on_state(self, state: str) -> None:
         if state != KazooState.CONNECTED:
