@@ -11,7 +11,7 @@ import psutil
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from django_distlock import BackendUnavailable, LockTimeout, held_locks, lock
+from django_distlock import BackendUnavailable, held_locks, lock
 from django_distlock.core.registry import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.servers import eventually, free_port
@@ -153,14 +153,18 @@ def test_a_waiter_stays_out_when_those_just_ahead_leave(store, spawn):
     with lock("a"):
         quitters = []
         for count in 1, 2:
-            quitters.append(spawn(hold, "a"))
+            quitters.append(spawn(hold, "a", {"timeout": None}))
             await_waiters("a", count)
-        last = in_thread(lock("a", timeout=1).acquire)
-        await_waiters("a", 3)
+        last = in_thread(lock("a", timeout=60).acquire)
+        await_watches(store, 1 + 2 + 2)
         for quitter in quitters:
             quitter.signal(signal.SIGINT)
-        with pytest.raises(LockTimeout):
-            last.result(10)
+            with pytest.raises(KeyboardInterrupt):
+                quitter.result()
+            quitter.kill()  # And its watches with it.
+        eventually(lambda: last.done() or store.server.metric(WATCHES[store.name]) == 1)
+        assert not last.done()
+    last.result(10).release()
 
 
 def test_a_waiter_whose_own_key_is_gone_does_not_enter_without_one(store):
@@ -198,7 +202,7 @@ def test_in_any_mix_of_modes_just_those_whose_turn_it_is_are_inside(store):
 
 
 def test_a_hand_over_takes_few_requests_however_many_wait(store):
-    store.configure(LEASE=60)
+    store.configure(LEASE=60, TIMEOUT=60)
     with lock("a"):
         waiters = [in_thread(lambda: lock("a").acquire().release()) for _ in range(200)]
         await_watches(store, 200)
@@ -288,7 +292,7 @@ def test_a_holder_and_a_waiter_outlast_the_leader(store, spawn):
 
 @in_a_group
 def test_a_silent_member_is_left_for_another(store):
-    with proxied(store, LEASE=6) as proxies:
+    with proxied(store, LEASE=9) as proxies:
         with lock("a"):
             waiter = in_thread(lock("a").acquire)
             await_waiters("a")

@@ -156,6 +156,7 @@ def errors(server, kind):
 
 @on_cluster
 def test_ask_and_moved_are_followed_while_a_slot_moves(store):
+    store.configure(LEASE=600)  # No renewal adds to the counts.
     held = lock("a").acquire()
     with moving(store, "a") as (source, move_keys):
         before = errors(source, "ASK"), errors(source, "MOVED")
@@ -175,13 +176,15 @@ def test_ask_and_moved_are_followed_while_a_slot_moves(store):
 
 @on_cluster
 def test_a_queue_is_not_touched_until_its_slot_has_arrived(store):
+    store.configure(LEASE=600)
+    get_backend().patience = 60
     held = lock("a").acquire()
     waiter = in_thread(lock("a").acquire)
     await_waiters("a")
     with moving(store, "a") as (source, _):
         before = errors(source, "TRYAGAIN")
         release = in_thread(held.release)
-        eventually(lambda: errors(source, "TRYAGAIN") > before, 3)
+        eventually(lambda: errors(source, "TRYAGAIN") > before)
     release.result(10)
     assert not held.lost
     waiter.result(10).release()
@@ -190,7 +193,7 @@ def test_a_queue_is_not_touched_until_its_slot_has_arrived(store):
 
 @on_cluster
 def test_a_dead_shard_does_not_stop_renewals_on_the_others(store):
-    store.configure(LEASE=1)
+    store.configure(LEASE=4)
     handles = {str(n): lock(str(n)).acquire() for n in range(30)}
     victim = store.server.primaries()[0]
     doomed = {key.split(":")[3] for key in ask(victim, "KEYS", f"*{store.prefix}*:L")}

@@ -46,12 +46,13 @@ def use_cache(store, settings):
 
 def exercise():
     """Take, wait, list, draw a token and release."""
+    assert get_backend().lease == 600, "or a waiter could get in without being woken"
     with lock("é") as held:
         assert held.token
         waiter = in_thread(lock("é").acquire)
         await_waiters("é")
         assert [record.state for record in held_locks()] == ["held", "waiting"]
-    waiter.result(3).release()
+    waiter.result(10).release()
     with lock(*(f"{n:01000}" for n in range(200))):
         pass
     assert is_free("é")
@@ -61,8 +62,8 @@ def refusal():
     """Return all that a log would show of a failure to acquire."""
     started = time.monotonic()
     with pytest.raises(BackendUnavailable) as caught:
-        lock("a", timeout=2).acquire()
-    assert time.monotonic() - started < 2
+        lock("a", timeout=20).acquire()
+    assert time.monotonic() - started < get_backend().patience
     return "".join(traceback.format_exception(caught.value))
 
 
@@ -79,7 +80,7 @@ def refusal():
 def test_a_cache_alias_leads_to_the_same_locks_as_its_url(
     store, settings, use_cache, backend, options
 ):
-    store.configure(LOCATION="default")
+    store.configure(LOCATION="default", LEASE=600)
     use_cache(backend, store.server.url, options)
     exercise()
     by_url = store.entry(KEY_PREFIX=store.prefix)
@@ -179,6 +180,7 @@ def secure(store, credentials, tls=True, **options):
     store.configure(
         LOCATION=",".join(f"rediss://{credentials}{HOST}:{s.port}/1" for s in servers),
         OPTIONS=(servers[0].tls if tls else {}) | options,
+        LEASE=600,
     )
 
 
@@ -240,7 +242,7 @@ def test_sentinels_and_their_primary_have_passwords_of_their_own(store):
     options = {"SENTINELS": [(HOST, sentinel.port)]}
     for password in "wrong-s3cret", "watch-s3cret":
         login = {"SENTINEL_KWARGS": {"password": password}}
-        store.configure(LOCATION=location, OPTIONS=options | login)
+        store.configure(LOCATION=location, OPTIONS=options | login, LEASE=600)
         if password.startswith("wrong"):
             assert "s3cret" not in refusal()
     exercise()
@@ -248,7 +250,7 @@ def test_sentinels_and_their_primary_have_passwords_of_their_own(store):
 
 def test_a_unix_socket(store):
     server = running(Redis, "--unixsocket", "socket", "--unixsocketperm", 777)
-    store.configure(LOCATION=f"unix://{server.folder}/socket?db=1")
+    store.configure(LOCATION=f"unix://{server.folder}/socket?db=1", LEASE=600)
     exercise()
 
 
