@@ -177,6 +177,28 @@ def test_a_waiter_whose_own_key_is_gone_does_not_enter_without_one(store):
         assert not is_free("a")
 
 
+def test_readers_wait_only_for_writers_ahead_of_them(store):
+    with lock("a"):
+        readers = [in_thread(lock("a", shared=True).acquire) for _ in range(5)]
+        await_waiters("a", 5)
+        writer = in_thread(lock("a").acquire)
+        await_waiters("a", 6)
+    for held in [reader.result(10) for reader in readers]:
+        assert not writer.done()
+        held.release()
+    writer.result(10).release()
+
+
+def test_a_release_just_before_the_watch_begins_is_not_missed(store):
+    def release_first(keys, attempt):
+        held.release()
+        watch(keys, attempt)
+
+    backend, held = get_backend(), lock("a").acquire()
+    watch, backend.watch = backend.watch, release_first
+    lock("a", timeout=10).acquire().release()
+
+
 def test_in_any_mix_of_modes_just_those_whose_turn_it_is_are_inside(store):
     store.configure(LEASE=60)
     dice, claims = random.Random(7), {}

@@ -1,5 +1,6 @@
 """RedisBackend on one server, and what Redlock shares with it."""
 
+import asyncio
 import time
 from concurrent import futures
 
@@ -147,6 +148,25 @@ def test_a_waiter_is_woken_and_does_not_poll(store, proxies):
 
 
 @with_redlock_too
+def test_when_the_task_that_listens_for_all_leaves_the_next_takes_over(store):
+    async def wait_for(name):
+        task = asyncio.create_task(lock(name).aacquire())
+        await asyncio.to_thread(await_waiters, name)
+        return task
+
+    async def main():
+        listener, other = await wait_for("a"), await wait_for("b")
+        listener.cancel()
+        await asyncio.wait([listener])
+        await held.arelease()
+        await (await asyncio.wait_for(other, 10)).arelease()
+
+    store.configure(LEASE=600)
+    with lock("a").acquire(), lock("b").acquire() as held:
+        asyncio.run(main())
+
+
+@with_redlock_too
 def test_a_thousand_names_go_in_one_batch(store, proxies):
     assert is_free("warm")
     before = proxies[0].requests
@@ -214,6 +234,36 @@ def test_an_evicted_queue_lets_no_waiter_in(store):
     waiter.result(10).release()
 
 
+def test_evicted_leases_let_waiters_in_one_at_a_time(store):
+    store.configure(LEASE=6)
+    held = lock("a").acquire()
+    waiters = [in_thread(lock("a").acquire) for _ in range(3)]
+    await_waiters("a", 3)
+    assert store.server.client().delete(key_of("a", b"E"))
+    get_backend().renew([held.claims["a"]])
+    assert held.lost
+    held.release()
+    while waiters:
+        await_waiters("a", len(waiters) - 1)
+        (inside,) = eventually(lambda: [waiter for waiter in waiters if waiter.done()])
+        waiters.remove(inside)
+        inside.result().release()
+
+
+def test_a_holder_that_the_server_has_as_a_waiter_again_is_lost(store):
+    store.configure(LEASE=600)
+    client = store.server.client()
+    keys = [key_of("a", ending) for ending in (b"L", b"Q", b"E", b"N")]
+    with lock("a"):
+        waiter = in_thread(lock("a").acquire)
+        await_waiters("a")
+        replica = {key: client.dump(key) for key in keys}
+    with pytest.raises(LockLost), waiter.result(10) as held:
+        for key, value in replica.items():  # As if it was promoted without the grant.
+            client.restore(key, 600_000, value, replace=True)
+        get_backend().renew([held.claims["a"]])
+
+
 def test_a_token_outruns_a_clock_that_was_set_back(store):
     with lock("a") as held:
         future = held.token + 3600 * 10**6
@@ -231,7 +281,7 @@ def test_the_refusal_that_redis_6_gives_to_set_nx_get_names_the_version(store):
 @pytest.mark.stores("redis", "redlock", "redis-sentinel", "redis-cluster")
 def test_a_frozen_store_is_unavailable_in_about_the_timeout(store):
     assert is_free("warm")
-    get_backend().patience = 60
+    get_backend().patience = 15
     with store.server.frozen():
         started = time.monotonic()
         with pytest.raises(BackendUnavailable, match=r"imed out|Timeout"):

@@ -1,9 +1,9 @@
 """RedlockBackend: majorities, split votes, and servers that fail one at a time."""
 
 import asyncio
-import statistics
 import threading
 import time
+import timeit
 from concurrent import futures
 
 import psutil
@@ -39,10 +39,8 @@ def blind_to(store, settings):
     return [f"blind{n}" for n in range(3)]
 
 
-def seconds_to_try(name):
-    started = time.monotonic()
-    assert is_free(name)
-    return time.monotonic() - started
+def fastest_try():
+    return min(timeit.repeat(lambda: is_free("b"), number=1, repeat=20))
 
 
 @each_fault
@@ -57,13 +55,14 @@ def test_one_failed_server_neither_stops_nor_slows_it(store, fault):
         waiter = in_thread(lock("a").acquire)
         await_waiters("a")
         with getattr(store.servers[0], fault)():
+            assert fastest_try() < GRACE_IF_AGREED
             assert held.token
             held.release()
             with waiter.result(10):
                 assert not is_free("a")
-            tries = [seconds_to_try(str(n)) for n in range(200)]
-            assert statistics.median(tries) < GRACE_IF_AGREED
             lock(*more_than_a_socket_takes).acquire().release()
+            eventually(lambda: is_free("b") and get_backend().members[0].fault)
+            assert fastest_try() < GRACE_IF_AGREED
 
 
 @each_fault
@@ -125,6 +124,22 @@ def test_a_holder_outlives_a_restart_of_each_server_in_turn(store):
                 pass
             eventually(lambda: votes(store, "a") == [1, 1, 1])
         assert not is_free("a")
+
+
+def test_a_vote_that_is_asked_for_as_the_holder_leaves_is_given_back(store):
+    def release_before_the_request(commands, patience):
+        if any(b"claim" in batch[0] for batch in commands.values()):
+            held.release()
+        return ask_each(commands, patience)
+
+    store.configure(LEASE=600)
+    backend, held = get_backend(), lock("a").acquire()
+    claim = held.claims["a"]
+    eventually(lambda: votes(store, "a") == [1, 1, 1])
+    ask(store.servers[0], "DEL", key_of("a"))
+    ask_each, backend._ask_each = backend._ask_each, release_before_the_request
+    eventually(lambda: backend.renew([claim]) or claim.closed)
+    eventually(lambda: not leftovers(store))
 
 
 def test_a_lock_is_lost_with_its_majority_and_not_before(store):

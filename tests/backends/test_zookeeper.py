@@ -8,7 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import BackendUnavailable, LockLost, held_locks, lock
 from django_distlock.core.registry import get_backend
-from tests.support.locks import await_waiters, hold, in_thread, is_free
+from tests.support.locks import hold, is_free
 from tests.support.servers import HOST, eventually, free_port, running
 from tests.support.stores.certificates import write_certificates
 from tests.support.stores.proxied import proxied
@@ -90,17 +90,6 @@ def test_a_sequence_that_has_run_out_does_not_reorder_the_queue(store, number):
             [f"{folder}/z_1_2147483647", f"{folder}/a_1_{number}"]
         ]
         assert not is_free("a")
-
-
-def test_a_reader_waits_only_for_writers_ahead_of_it(store):
-    with lock("a"):
-        reader = in_thread(lock("a", shared=True).acquire)
-        await_waiters("a")
-        writer = in_thread(lock("a").acquire)
-        await_waiters("a", 2)
-    with reader.result(10):
-        assert not writer.done()
-    writer.result(10).release()
 
 
 @pytest.mark.parametrize(
