@@ -9,7 +9,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from time import monotonic
 from traceback import walk_tb
 from typing import Any, TypeVar
 
@@ -26,6 +25,7 @@ from django_distlock.backends.ordered.attempts import (
 )
 from django_distlock.backends.ordered.endpoints import Endpoints
 from django_distlock.backends.ordered.watches import Watches
+from django_distlock.clock import monotonic
 from django_distlock.pool import release_own
 
 Code = grpc.StatusCode

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 from itertools import count
-from time import monotonic
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.etcd import api
@@ -13,6 +12,7 @@ from django_distlock.backends.etcd.client import Client
 from django_distlock.backends.ordered.attempts import Attempt
 from django_distlock.backends.ordered.keys import stem_of
 from django_distlock.backends.ordered.places import Place
+from django_distlock.clock import monotonic
 
 
 class Lease:

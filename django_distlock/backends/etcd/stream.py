@@ -6,7 +6,6 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Collection, Sequence
-from time import monotonic
 from typing import Any
 
 import grpc
@@ -16,6 +15,7 @@ from django_distlock.backends.etcd.channels import Channel
 from django_distlock.backends.etcd.operations import stored
 from django_distlock.backends.ordered.keys import number_of
 from django_distlock.backends.ordered.watches import Watches
+from django_distlock.clock import monotonic
 
 
 class Stream:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from time import monotonic
 from typing import Any
 
 from django_distlock.backends.claims import Claim, read_note
@@ -22,6 +21,7 @@ from django_distlock.backends.redis.script import (
     script,
 )
 from django_distlock.batches import batches
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.records import LockRecord

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
 from redis.crc import key_slot
@@ -15,6 +14,7 @@ from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.routing import Router, time_left
 from django_distlock.backends.redis.script import Command
 from django_distlock.backends.redis.wire import REDIRECTS, Refusal
+from django_distlock.clock import monotonic
 from django_distlock.waiting import backoff
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from django_distlock.backends.redis.endpoints import Address, Endpoint
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.script import Command
+from django_distlock.clock import monotonic
 
 
 def time_left(deadline: float, patience: float) -> float:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from django_distlock.backends.redis.endpoints import Endpoint
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.routing import Router
 from django_distlock.backends.redis.script import PING, Command
+from django_distlock.clock import monotonic
 
 #: Seconds between questions to a sentinel while locks are in use.
 WATCH_EVERY = 1.0

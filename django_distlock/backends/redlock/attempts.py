@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from time import monotonic
-
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.redis.script import Command, script
+from django_distlock.clock import monotonic
 from django_distlock.process import this_process
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from django_distlock.backends.claims import Claim, read_note
@@ -21,6 +20,7 @@ from django_distlock.backends.redlock.attempts import Attempt
 from django_distlock.backends.redlock.convoy import Batches, Replies
 from django_distlock.backends.redlock.quorum import Quorum, claim_id
 from django_distlock.batches import batches
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 from django_distlock.records import LockRecord
 from django_distlock.waiting import Pause, backoff

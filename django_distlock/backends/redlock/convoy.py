@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import select
 from collections.abc import Iterable, Sequence
-from time import monotonic
 from typing import Any
 
 from django_distlock.backends.redis.script import Command, after_repeat
 from django_distlock.backends.redis.wire import Refusal, pack
 from django_distlock.backends.redlock.lane import Lane
 from django_distlock.backends.redlock.members import Member, same_server
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 
 #: Seconds that the rest get once a majority has answered: alike, or differently.

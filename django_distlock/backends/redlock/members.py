@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable
-from time import monotonic
 
 from django_distlock.backends.redis.endpoints import Endpoint
 from django_distlock.backends.redis.locations import endpoint_for, options_of, split
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.script import PING, Command
 from django_distlock.backends.redis.wire import Wire
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 
 #: Seconds that connecting may take while the other servers would do.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
 from django.core import checks
@@ -34,6 +33,7 @@ from django_distlock.backends.zookeeper.requests import (
     failed,
 )
 from django_distlock.backends.zookeeper.session import Session
+from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from kazoo import exceptions
@@ -26,6 +25,7 @@ from django_distlock.backends.ordered.attempts import (
     patience_per_server,
 )
 from django_distlock.backends.zookeeper.handler import Handler, Reply
+from django_distlock.clock import monotonic
 from django_distlock.process import disown_socket
 from django_distlock.waiting import backoff
 
