@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from django_distlock.clock import monotonic
+from django_distlock.mutexes import new_mutex, release_own
 
 
 class Connection(Protocol):
@@ -20,19 +19,9 @@ C = TypeVar("C", bound=Connection)
 R = TypeVar("R")
 
 
-def release_own(mutexes: Iterable[Any]) -> None:
-    """Release whichever of these ``RLock``s this thread holds.
-
-    An interrupt can land between taking a mutex and the ``try`` that follows.
-    """
-    for mutex in mutexes:
-        with suppress(RuntimeError):
-            mutex.release()
-
-
 class _Slot(Generic[C]):
     def __init__(self) -> None:
-        self.mutex = threading.RLock()
+        self.mutex = new_mutex()
         self.connection: C | None = None
 
     def close(self) -> None:

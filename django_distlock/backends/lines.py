@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
 from django_distlock.backends.claims import Claim
+from django_distlock.mutexes import new_mutex
 
 
 class Lines:
@@ -16,7 +16,7 @@ class Lines:
     def __init__(self, front: int = 1) -> None:
         self._front = front
         self._lines: dict[Hashable, dict[str, Claim]] = {}
-        self._mutex = threading.Lock()
+        self._mutex = new_mutex()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._lines and bool(self.front(key))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from time import time_ns
@@ -11,6 +10,7 @@ from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, count_granted, read_note
 from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
+from django_distlock.mutexes import new_mutex
 from django_distlock.process import this_process
 from django_distlock.records import LockRecord
 from django_distlock.waiting import Pause
@@ -18,7 +18,7 @@ from django_distlock.waiting import Pause
 
 class _Memory:
     def __init__(self) -> None:
-        self.mutex = threading.Lock()
+        self.mutex = new_mutex()
         self.queues: dict[str, dict[str, Claim]] = {}
         self.token = 0
 

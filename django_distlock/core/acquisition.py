@@ -12,6 +12,7 @@ from django_distlock.core.tenure import Tenure
 from django_distlock.core.timeouts import timed_out
 from django_distlock.core.workers import Steps
 from django_distlock.exceptions import BackendUnavailable, LockError, LockTimeout
+from django_distlock.mutexes import recover
 from django_distlock.signals import lock_acquired
 from django_distlock.waiting import Bell, Pause, backoff
 
@@ -27,11 +28,14 @@ def take(held: Holding, *, quietly: bool = False) -> None:
             with closing(_contend(held, new, quietly)) as steps:
                 for pause in steps:
                     pause.wait()
-    except BaseException as error:
+    except LockError:
         held.release()
-        if not isinstance(error, LockError):
-            # An interrupted request may reach the store after its release.
-            held.store.backlog.add([c for c in held.claims.values() if not c.granted])
+        raise
+    except BaseException:
+        recover()
+        held.release()
+        # An interrupted request may reach the store after its release.
+        held.store.backlog.add([c for c in held.claims.values() if not c.granted])
         raise
 
 

@@ -10,6 +10,7 @@ from types import TracebackType
 from django_distlock.core.holding import Holding
 from django_distlock.core.tenure import Tenure
 from django_distlock.exceptions import LockLost
+from django_distlock.mutexes import recovering
 
 #: The locks inside whose ``unguarded()`` the running code is.
 unguarded: ContextVar[tuple[Held, ...]] = ContextVar("distlock_unguarded", default=())
@@ -106,7 +107,8 @@ class Held(Holding):
                     name=claim.name,
                     backend=self.options.backend,
                 )
-            claim.token = self.store.backend.token(claim)
+            with recovering():
+                claim.token = self.store.backend.token(claim)
             if claim.token is None:
                 claim.lose()
                 raise claim.loss_error(self.options.backend)

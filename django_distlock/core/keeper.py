@@ -15,6 +15,7 @@ from django_distlock.core.tenure import Tenure
 from django_distlock.core.workers import Workers
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.logs import logger
+from django_distlock.mutexes import new_mutex
 
 #: Seconds between rounds, and the age at which a claim is worth listing.
 TICK = 0.2
@@ -35,8 +36,8 @@ class Keeper:
         self.retired = False
         self._heralds = Workers(self.backend.alias)
         self._failing: set[str] = set()
-        self._mutex = threading.Lock()
-        self._publishing = threading.Lock()
+        self._mutex = new_mutex()
+        self._publishing = new_mutex()
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 

@@ -9,6 +9,7 @@ from django_distlock.backends.claims import FORGOTTEN
 from django_distlock.clock import monotonic
 from django_distlock.core.backlog import Backlog
 from django_distlock.core.tenure import Tenure
+from django_distlock.mutexes import recover
 from django_distlock.signals import lock_released
 
 
@@ -33,6 +34,7 @@ class Ledger:
             for gone in self.backend.release(known) if known else ():
                 gone.loss = gone.loss or FORGOTTEN
         except BaseException:
+            recover()
             self.backlog.add([claim for claim in claims if claim.id in self.claims])
             raise
         finally:

@@ -8,6 +8,7 @@ from django_distlock.core.ledger import Ledger
 from django_distlock.core.workers import Workers
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.logs import logger
+from django_distlock.mutexes import recovering
 from django_distlock.records import LockRecord
 
 
@@ -21,8 +22,9 @@ class Store(Ledger):
 
     def records(self) -> list[LockRecord]:
         """List all claims, with this process's own locks as they are right now."""
-        self.keeper.publish_held()
-        return self.backend.records()
+        with recovering():
+            self.keeper.publish_held()
+            return self.backend.records()
 
     def retire(self) -> None:
         """Close the backend as soon as its last lock is released."""

@@ -4,6 +4,7 @@ import gc
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -151,8 +152,12 @@ def test_a_lost_block_that_is_never_left_is_forgotten_with_its_handle(store):
     never_left.__enter__()
     eventually(lambda: not get_store("default").claims)
     del never_left
-    gc.collect()
-    eventually(lambda: not get_store("default").owned)
+
+    def forgotten():
+        gc.collect()  # Each time, as the thread that announces the loss may have it.
+        return not get_store("default").owned
+
+    eventually(forgotten)
 
 
 def test_an_interrupted_waiter_leaves_the_queue(spawn):
@@ -194,6 +199,21 @@ def test_interrupts_at_any_point_leave_nothing_held(store, spawn):
 
     spawn(be_interrupted).result()
     eventually(lambda: all(is_free(f"a{n}") for n in range(100)))
+
+
+@pytest.mark.stores("locmem")
+@pytest.mark.parametrize("method", ["take", "token", "records", "release"])
+def test_an_interrupt_that_skips_a_mutexs_release_blocks_nobody(store, method):
+    def interrupted(*args):
+        backend.memory.mutex.acquire()
+        raise KeyboardInterrupt
+
+    backend = get_backend()
+    with mock.patch.object(backend, method, interrupted):
+        with pytest.raises(KeyboardInterrupt), lock("a") as held:
+            assert held.token
+            listed("a", "held")
+    assert in_thread(is_free, "b").result(20)
 
 
 def test_a_process_sees_its_own_lock_come_and_go_at_once(store):

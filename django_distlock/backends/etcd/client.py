@@ -26,7 +26,7 @@ from django_distlock.backends.ordered.attempts import (
 from django_distlock.backends.ordered.endpoints import Endpoints
 from django_distlock.backends.ordered.watches import Watches
 from django_distlock.clock import monotonic
-from django_distlock.pool import release_own
+from django_distlock.mutexes import release_own
 
 Code = grpc.StatusCode
 PASSING = {

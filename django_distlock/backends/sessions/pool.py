@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.sessions.side import SideSession
 from django_distlock.clock import monotonic
-from django_distlock.pool import release_own
+from django_distlock.mutexes import new_mutex, release_own
 
 #: Seconds for which queuing behind others' statements beats opening a connection.
 QUEUE = 0.02
@@ -21,7 +20,7 @@ class SessionPool:
     def __init__(self, connect: Callable[[float], SideSession], size: int) -> None:
         self._connect = connect
         self._size = size
-        self._mutex = threading.Lock()
+        self._mutex = new_mutex()
         self._opening: set[object] = set()
         #: Replaced rather than changed, so that it can be read without the mutex.
         self.sessions: tuple[SideSession, ...] = ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from django_distlock.backends.claims import Claim
 from django_distlock.clock import monotonic
 from django_distlock.db.raw import count_leading
+from django_distlock.mutexes import new_mutex
 from django_distlock.waiting import Pause, backoff
 
 ENDED = "its database connection ended"
@@ -38,7 +38,7 @@ class Session(ABC):
     ended = False
 
     def __init__(self) -> None:
-        self.mutex = threading.RLock()
+        self.mutex = new_mutex()
         self.claims: dict[Claim, int] = {}
         #: A server grants a session the same lock twice, so we must not ask twice.
         self.exclusive: set[int] = set()
