@@ -229,6 +229,20 @@ def test_leases_do_not_depend_on_a_hosts_clock_or_zone(spawn):
         assert not spawn(ten_minutes_ahead).result()
 
 
+@pytest.mark.stores("sqlite")
+def test_an_interrupt_does_not_leave_the_lock_file_locked(store):
+    class Interrupted(list):
+        def __iter__(self):
+            yield "SELECT 1 UNION SELECT 2"
+            raise KeyboardInterrupt
+
+    backend = get_backend()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        backend.links.use(backend.dialect.transact, Interrupted("ab"), 5)
+    assert is_free("a")
+    assert caught.traceback  # It has kept the cursor alive until now.
+
+
 @pytest.mark.stores("postgresql", "mysql")
 def test_a_renewal_that_is_answered_late_keeps_the_lock(store):
     store.configure(LEASE=8)

@@ -10,6 +10,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -90,4 +91,7 @@ class SQLiteLink(Link):
         return rows
 
     def close(self) -> None:
+        # While a traceback has a cursor, closing alone would keep the write lock.
+        with suppress(sqlite3.Error):
+            self.connection.rollback()
         self.connection.close()
