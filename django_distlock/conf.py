@@ -8,6 +8,7 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.forms import NullBooleanField
 
 from django_distlock.durations import to_period, to_timeout
 from django_distlock.exceptions import UnknownBackend
@@ -33,10 +34,18 @@ class BackendConfig:
     lease: float
     key_prefix: str
     location: Any = field(repr=False)
+    #: With its keys in lower case.
     options: dict[str, Any] = field(repr=False)
 
     def error(self, problem: str) -> ImproperlyConfigured:
         return _error(self.alias, problem)
+
+    def flag(self, option: str) -> bool:
+        """Read an option that is on or off, perhaps as text from the environment."""
+        text = str(self.options.get(option) or False).strip().lower()
+        if (value := NullBooleanField().to_python(text)) is None:
+            raise self.error(f"OPTIONS[{option!r}] must be True or False.")
+        return value
 
 
 def configured_backends() -> dict[str, Any]:
@@ -84,7 +93,7 @@ def _parse(alias: str, values: dict[str, Any]) -> BackendConfig:
         lease=lease,
         key_prefix=values["KEY_PREFIX"].strip(),
         location=location.strip() if isinstance(location, str) else location,
-        options=dict(values["OPTIONS"]),
+        options={str(k).strip().lower(): v for k, v in values["OPTIONS"].items()},
     )
 
 

@@ -15,7 +15,10 @@ _all: WeakValueDictionary[int, threading.RLock] = WeakValueDictionary()
 
 
 def new_mutex() -> threading.RLock:
-    """Return a mutex that is never held while control is outside a backend."""
+    """Return a mutex that is never held while control is outside a backend.
+
+    It is re-entrant, as the collector may close a waiter's generator at any point.
+    """
     mutex = threading.RLock()
     _all[id(mutex)] = mutex
     return mutex

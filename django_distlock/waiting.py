@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import select
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 LONGEST_PAUSE = 3600.0
@@ -47,18 +47,21 @@ class Bell:
 
 
 class Pause:
-    """A wait of at most ``seconds`` for a bell, or for a socket to be readable.
+    """A wait of at most ``seconds`` for a bell, or for any of some sockets.
 
     It may end early, so look again at whatever you were waiting for.
     """
 
-    def __init__(self, until: Bell | int, seconds: float) -> None:
+    def __init__(self, until: Bell | Sequence[int], seconds: float) -> None:
         self.until = until
         self.seconds = max(0.0, min(seconds, LONGEST_PAUSE))
 
     def wait(self) -> None:
-        if isinstance(self.until, int):
-            wait_for_socket(self.until, self.seconds)
+        if not isinstance(self.until, Bell):
+            poller = select.poll()
+            for fd in self.until:
+                poller.register(fd, select.POLLIN)
+            poller.poll(self.seconds * 1000)
         elif self.until.rung.wait(self.seconds):
             self.until.rung.clear()
 
@@ -67,7 +70,7 @@ class Pause:
         over = asyncio.Event()
         timer = loop.call_later(self.seconds, over.set)
         try:
-            if isinstance(self.until, int):
+            if not isinstance(self.until, Bell):
                 await self._readable(self.until, loop, over)
             else:
                 await self._rung(self.until, loop, over)
@@ -76,13 +79,15 @@ class Pause:
 
     @staticmethod
     async def _readable(
-        fd: int, loop: asyncio.AbstractEventLoop, over: asyncio.Event
+        fds: Sequence[int], loop: asyncio.AbstractEventLoop, over: asyncio.Event
     ) -> None:
-        loop.add_reader(fd, over.set)
         try:
+            for fd in fds:
+                loop.add_reader(fd, over.set)
             await over.wait()
         finally:
-            loop.remove_reader(fd)
+            for fd in fds:
+                loop.remove_reader(fd)
 
     @staticmethod
     async def _rung(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime, timezone
 from time import time_ns
 from typing import TYPE_CHECKING, Any, Protocol
@@ -105,9 +105,9 @@ class Claim:
         bell: Bell = vars(self).get("_bell") or vars(self).setdefault("_bell", Bell())
         return bell
 
-    def pause(self, seconds: float = math.inf, fd: int | None = None) -> Pause:
-        """Wait for ``bell``, or else a socket, but never past the deadline."""
-        return Pause(self.bell if fd is None else fd, min(seconds, self.remaining()))
+    def pause(self, seconds: float = math.inf, fds: Sequence[int] = ()) -> Pause:
+        """Wait for ``bell``, or else some sockets, but never past the deadline."""
+        return Pause(fds or self.bell, min(seconds, self.remaining()))
 
     def note(self) -> bytes:
         """Describe the claim for listings. ``read_note()`` is the inverse."""

@@ -59,9 +59,7 @@ class SQLBackend(BaseBackend):
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        given = {str(k).strip().lower(): v for k, v in config.options.items()}
-        self.options = self.OPTIONS | given
-        if unknown := sorted(given.keys() - self.OPTIONS.keys()):
+        if unknown := sorted(config.options.keys() - self.OPTIONS.keys()):
             raise config.error(
                 f"unknown OPTIONS {unknown}. Connection options belong in DATABASES."
             )

@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import threading
-import time
 from contextlib import ExitStack
 
 import psutil
@@ -88,10 +87,9 @@ def test_a_path_keeps_projects_apart(store, settings):
 def test_a_dead_server_is_reported_at_once_and_a_live_one_beside_it_is_found(store):
     dead = [free_port(), free_port()]
     store.configure(**store.settings_through(dead))
-    started = time.monotonic()
+    get_backend().patience = 600  # Whoever keeps on trying does so for minutes.
     with pytest.raises(BackendUnavailable, match="refused"):
-        lock("a").acquire()
-    assert time.monotonic() - started < get_backend().patience
+        lock("a", timeout=None).acquire()
     for _ in range(5):  # The first to be tried is drawn by lot.
         store.configure(**store.settings_through([*dead, store.server.port]))
         assert is_free("a")

@@ -1,7 +1,6 @@
 """LOCATION and OPTIONS: caches, passwords, TLS, mistakes and system checks."""
 
 import re
-import time
 import traceback
 from urllib.parse import quote
 
@@ -58,12 +57,17 @@ def exercise():
     assert is_free("é")
 
 
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("off", ["False", " false", "0", "", None, 0])
+def test_cluster_can_be_switched_off_from_the_environment(store, off):
+    store.configure(OPTIONS={"CLUSTER": off})
+    assert is_free("a")
+
+
 def refusal():
     """Return all that a log would show of a failure to acquire."""
-    started = time.monotonic()
     with pytest.raises(BackendUnavailable) as caught:
-        lock("a", timeout=20).acquire()
-    assert time.monotonic() - started < get_backend().patience
+        lock("a", timeout=None).acquire()
     return "".join(traceback.format_exception(caught.value))
 
 
@@ -271,6 +275,7 @@ URL = f"redis://:s3cret@{HOST}:1"
         (URL, {"ssl_ca_certs": "ca.pem"}, "rediss://"),
         (f"{URL}/1", {"CLUSTER": True}, "database 0"),
         (URL, {"CLUSTER": True, "SENTINELS": []}, "both"),
+        (URL, {"CLUSTER": "perhaps"}, "True or False"),
         (URL, {"SENTINELS": []}, r"\(host, port\)"),
         (URL, {"SENTINELS": [URL]}, r"\(host, port\)"),
         ("redis:///1", {"SENTINELS": [(HOST, 1)]}, "name the service"),

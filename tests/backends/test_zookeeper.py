@@ -187,7 +187,7 @@ def test_tls_checks_both_ends(store, strict, tmp_path):
 
 def test_options_that_cannot_work_are_refused(store):
     for location, options, problem in [
-        ("a", {"use_ssl": "yes"}, "must be a bool"),
+        ("a", {"use_ssl": "yes"}, "must be True or False"),
         ("a", {"auth_data": ["digest"]}, "pairs"),
         ("a", {"keyfile": "k.pem"}, "no certfile"),
         ("zks://a", {"use_ssl": False}, "disagree"),

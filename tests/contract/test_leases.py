@@ -4,11 +4,12 @@ import gc
 import signal
 import threading
 import time
+from contextlib import suppress
 from unittest import mock
 
 import pytest
 
-from django_distlock import LockLost, lock
+from django_distlock import BackendUnavailable, LockLost, lock
 from django_distlock.core.registry import get_backend, get_store
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.servers import eventually
@@ -80,8 +81,14 @@ def test_a_frozen_holder_is_replaced_and_cannot_touch_its_successor(spawn):
 
 
 def test_a_frozen_waiter_does_not_enter_on_a_grant_that_has_run_out(spawn):
+    def wait():
+        # Frozen within its first request, it takes the silence for an outage.
+        with suppress(BackendUnavailable):
+            yield from hold("a", {"timeout": 60})
+        yield from hold("a", {"timeout": 60})
+
     with lock("a"):
-        waiter = spawn(hold, "a", {"timeout": 60})
+        waiter = spawn(wait)
         await_waiters("a")
         waiter.freeze()
     with lock("a", timeout=4 * LEASE):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +29,7 @@ from django_distlock.backends.ordered.keys import number_of
 from django_distlock.backends.ordered.places import Place
 from django_distlock.batches import batches
 from django_distlock.conf import BackendConfig
+from django_distlock.mutexes import new_mutex
 
 
 class EtcdBackend(OrderedBackend):
@@ -39,7 +39,7 @@ class EtcdBackend(OrderedBackend):
         name = f"distlock-etcd-{self.alias}"
         self.client = Client(name, endpoints, self.patience, self.watches)
         self._lease: Lease | None = None
-        self._mutex = threading.Lock()
+        self._mutex = new_mutex()
 
     def _transact(self, operations: Sequence[Any], attempt: Attempt) -> Any:
         return self.client.call(TXN, TXN.request(success=operations), attempt).responses

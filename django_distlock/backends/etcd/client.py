@@ -26,7 +26,7 @@ from django_distlock.backends.ordered.attempts import (
 from django_distlock.backends.ordered.endpoints import Endpoints
 from django_distlock.backends.ordered.watches import Watches
 from django_distlock.clock import monotonic
-from django_distlock.mutexes import release_own
+from django_distlock.mutexes import new_mutex, release_own
 
 Code = grpc.StatusCode
 PASSING = {
@@ -68,9 +68,9 @@ class Client:
         self._turn = random.SystemRandom().randrange(len(endpoints.servers))
         self._channel: Channel | None = None
         self._stream: Stream | None = None
-        self._stream_mutex = threading.Lock()
+        self._stream_mutex = new_mutex()
         #: Held to open a channel, and across a fork.
-        self._gate = threading.RLock()
+        self._gate = new_mutex()
         #: The threads that are inside gRPC.
         self._inside: set[int] = set()
 

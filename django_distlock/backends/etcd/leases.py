@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from itertools import count
 
 from django_distlock.backends.claims import Claim
@@ -13,6 +12,7 @@ from django_distlock.backends.ordered.attempts import Attempt
 from django_distlock.backends.ordered.keys import stem_of
 from django_distlock.backends.ordered.places import Place
 from django_distlock.clock import monotonic
+from django_distlock.mutexes import new_mutex
 
 
 class Lease:
@@ -32,7 +32,7 @@ class Lease:
         self.seconds: int = granted.TTL
         self._lent: dict[str, Place] = {}
         self._series = 0
-        self._mutex = threading.RLock()
+        self._mutex = new_mutex()
 
     @property
     def age(self) -> float:

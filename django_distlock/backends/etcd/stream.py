@@ -16,6 +16,7 @@ from django_distlock.backends.etcd.operations import stored
 from django_distlock.backends.ordered.keys import number_of
 from django_distlock.backends.ordered.watches import Watches
 from django_distlock.clock import monotonic
+from django_distlock.mutexes import new_mutex
 
 
 class Stream:
@@ -31,7 +32,7 @@ class Stream:
         self._asked: deque[tuple[str, queue.SimpleQueue[bool]]] = deque()
         #: The key of each confirmed watch, by its id.
         self._keys: dict[int, str] = {}
-        self._mutex = threading.Lock()
+        self._mutex = new_mutex()
         self._call = WATCH.bind(channel.grpc.stream_stream)(
             iter(self._requests.get, None), metadata=channel.metadata
         )

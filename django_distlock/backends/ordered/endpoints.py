@@ -34,7 +34,7 @@ class Endpoints:
     #: Both are empty without a login.
     user: str
     password: str = field(repr=False)
-    #: OPTIONS, in lower case and without the two above.
+    #: OPTIONS, without the two above.
     options: dict[str, Any] = field(repr=False, default_factory=dict)
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ def read_endpoints(
 
 
 def _read_options(config: BackendConfig, known: list[str]) -> dict[str, Any]:
-    options = {str(key).strip().lower(): v for key, v in config.options.items()}
+    options = config.options
     if unknown := sorted(options.keys() - known):
         raise config.error(f"unknown OPTIONS {unknown}. The keys are {known}.")
     return {key: value for key, value in options.items() if value not in (None, "")}

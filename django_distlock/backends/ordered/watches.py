@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from django_distlock.mutexes import new_mutex
 from django_distlock.waiting import Bell
 
 
@@ -30,8 +30,7 @@ class Watches:
 
     def __init__(self) -> None:
         self._keys: dict[str, set[Lookout]] = {}
-        # Re-entrant, as the collector may close a waiter's generator at any point.
-        self._mutex = threading.RLock()
+        self._mutex = new_mutex()
 
     @contextmanager
     def join(

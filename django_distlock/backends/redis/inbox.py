@@ -7,42 +7,14 @@ connection per server: the oldest reads for all.
 
 from __future__ import annotations
 
-import asyncio
-import select
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.wire import Wire
+from django_distlock.mutexes import new_mutex
 from django_distlock.waiting import Pause, wait_for_socket
-
-
-class PauseOnSockets(Pause):
-    """Ends when any of several sockets is readable."""
-
-    def __init__(self, fds: list[int], seconds: float) -> None:
-        super().__init__(fds[0], seconds)
-        self._fds = fds
-
-    def wait(self) -> None:
-        poller = select.poll()
-        for fd in self._fds:
-            poller.register(fd, select.POLLIN)
-        poller.poll(self.seconds * 1000)
-
-    async def await_(self) -> None:
-        loop, over = asyncio.get_running_loop(), asyncio.Event()
-        timer = loop.call_later(self.seconds, over.set)
-        try:
-            for fd in self._fds:
-                loop.add_reader(fd, over.set)
-            await over.wait()
-        finally:
-            timer.cancel()
-            for fd in self._fds:
-                loop.remove_reader(fd)
 
 
 class Inbox:
@@ -83,10 +55,7 @@ class Inbox:
                 with self._minding(node):
                     wire = self._wires[node] = node.lend(self._patience)
                     wire.send([(b"BLPOP", self._key, b"0")], self._patience)
-        fds = [wire.fd for wire in self._wires.values()]
-        if len(fds) > 1:
-            return PauseOnSockets(fds, min(seconds, claim.remaining()))
-        return claim.pause(seconds, *fds)
+        return claim.pause(seconds, [wire.fd for wire in self._wires.values()])
 
     def _read(self) -> list[bytes]:
         """Return the ids that have arrived."""
@@ -126,8 +95,7 @@ class Inboxes:
         self._patience = patience
         self._deliver = deliver
         self._open: dict[bytes, Inbox] = {}
-        # Re-entrant, as the collector may close a waiter's generator at any point.
-        self._mutex = threading.RLock()
+        self._mutex = new_mutex()
 
     @contextmanager
     def join(self, key: bytes, claim: Claim) -> Iterator[Inbox]:

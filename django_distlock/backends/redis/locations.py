@@ -48,10 +48,6 @@ def parse_url(url: object) -> Endpoint:
     )
 
 
-def options_of(config: BackendConfig) -> dict[str, Any]:
-    return {str(key).lower(): value for key, value in config.options.items()}
-
-
 def endpoint_for(
     config: BackendConfig, location: object, options: dict[str, Any]
 ) -> Endpoint:
@@ -72,8 +68,9 @@ def endpoint_for(
 
 
 def servers_for(config: BackendConfig) -> Servers:
-    options, locations = options_of(config), split(config.location)
-    clustered = options.pop("cluster", False)
+    options, locations = dict(config.options), split(config.location)
+    clustered = config.flag("cluster")
+    options.pop("cluster", None)
     sentinels = options.pop("sentinels", None)
     if clustered and sentinels is not None:
         raise config.error("OPTIONS cannot have both CLUSTER and SENTINELS.")
@@ -128,10 +125,10 @@ def _accepted(config: BackendConfig, endpoint: Endpoint) -> Endpoint:
         endpoint.connection(1)
         str(endpoint)  # Fails unless the port and the database are numbers.
     except (TypeError, ValueError, redis.RedisError) as error:
-        raise config.error(
-            f"redis-py does not accept these OPTIONS: {error}."
-            " The ssl_ options need a rediss:// URL."
-        ) from None
+        problem = f"redis-py does not accept these OPTIONS: {error}."
+        if "ssl_" in problem:
+            problem += " The ssl_ options need a rediss:// URL."
+        raise config.error(problem) from None
     return endpoint
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from django_distlock.backends.redis.endpoints import Endpoint
-from django_distlock.backends.redis.locations import endpoint_for, options_of, split
+from django_distlock.backends.redis.locations import endpoint_for, split
 from django_distlock.backends.redis.node import Node
 from django_distlock.backends.redis.script import PING, Command
 from django_distlock.backends.redis.wire import Wire
@@ -82,7 +82,7 @@ def members_for(config: BackendConfig) -> list[Member]:
             "LOCATION must list the URLs of three or five independent Redis servers."
             " For one server, use RedisBackend."
         )
-    options, members = options_of(config), dict[object, Member]()
+    options, members = config.options, dict[object, Member]()
     for location in locations:
         member = Member(endpoint_for(config, location, options))
         if (twin := members.setdefault(member.endpoint.server, member)) is not member:

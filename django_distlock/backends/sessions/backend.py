@@ -30,7 +30,7 @@ class SessionBackend(LockServer):
                 f"{type(self).__name__} cannot use the {self.location}."
                 " Leave BACKEND out, and the right one is chosen."
             )
-        size = str(self.options["max_connections"]).strip()
+        size = str((self.OPTIONS | config.options)["max_connections"]).strip()
         if not size.isdecimal() or int(size) < 2:
             raise config.error("OPTIONS['max_connections'] must be 2 or more.")
         self.pool = SessionPool(self.open_session, int(size))

@@ -61,7 +61,7 @@ class SideSession(Session):
             while not wait_for_socket(fd, 0):
                 if claim.remaining() < -GRACE:
                     raise TimeoutError("no answer in time")
-                yield Pause(fd, claim.remaining() + GRACE)
+                yield Pause([fd], claim.remaining() + GRACE)
         except GeneratorExit:
             self._leave_queue(key)
             raise

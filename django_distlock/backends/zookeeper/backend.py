@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +34,7 @@ from django_distlock.backends.zookeeper.requests import (
 from django_distlock.backends.zookeeper.session import Session
 from django_distlock.clock import monotonic
 from django_distlock.conf import BackendConfig
+from django_distlock.mutexes import new_mutex
 
 
 class ZooKeeperBackend(OrderedBackend):
@@ -43,7 +43,7 @@ class ZooKeeperBackend(OrderedBackend):
         super().__init__(config, endpoints)
         self._acl = self._options["default_acl"]
         self._session: Session | None = None
-        self._mutex = threading.Lock()
+        self._mutex = new_mutex()
         #: Folders that others were in a moment ago, and so need not be created.
         self._crowded: deque[str] = deque(maxlen=32)
 

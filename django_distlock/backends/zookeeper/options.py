@@ -36,7 +36,9 @@ def read_settings(config: BackendConfig) -> tuple[Endpoints, dict[str, Any]]:
     endpoints = read_endpoints(config, PORT, SCHEMES, KINDS)
     options = dict(endpoints.options)
     for key, value in options.items():
-        if not isinstance(value, KINDS[key]):
+        if KINDS[key] == (bool,):
+            options[key] = config.flag(key)
+        elif not isinstance(value, KINDS[key]):
             raise config.error(f"OPTIONS[{key!r}] must be a {KINDS[key][0].__name__}.")
     logins = list(options.get("auth_data", ()))
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in logins):
