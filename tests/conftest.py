@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -21,6 +22,9 @@ hypothesis_settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 hypothesis_settings.load_profile("seeded")
+
+# A shell's background job ignores it, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DATABASES = ("sqlite", "postgresql", "mysql")
 

@@ -13,6 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django_distlock import BackendUnavailable, LockLost, held_locks, lock
 from django_distlock.backends.ordered.watches import Lookout
 from django_distlock.core.registry import get_backend
+from django_distlock.mutexes import recovering
 from django_distlock.waiting import Bell
 from tests.faults.workload import skew_clock
 from tests.support.locks import await_waiters, in_thread, is_free
@@ -132,7 +133,8 @@ def test_an_interrupt_anywhere_in_a_watch_leaves_other_threads_able_to_wait(stor
         steps = itertools.count()
         sys.setprofile(interrupt)
         try:
-            watch_a_key_that_is_gone()
+            with recovering():  # As in the core, around each wait.
+                watch_a_key_that_is_gone()
             break
         except KeyboardInterrupt:
             pass
