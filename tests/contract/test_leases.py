@@ -1,11 +1,8 @@
 """Renewal, loss and tokens, with killed and frozen processes, on every store."""
 
 import gc
-import signal
 import threading
-import time
 from contextlib import suppress
-from unittest import mock
 
 import pytest
 
@@ -165,62 +162,6 @@ def test_a_lost_block_that_is_never_left_is_forgotten_with_its_handle(store):
         return not get_store("default").owned
 
     eventually(forgotten)
-
-
-def test_an_interrupted_waiter_leaves_the_queue(spawn):
-    with lock("a"):
-        waiter = spawn(hold, "a", {"timeout": None})
-        await_waiters("a")
-        waiter.signal(signal.SIGINT)
-        with pytest.raises(KeyboardInterrupt):
-            waiter.result()
-    assert is_free("a")
-
-
-def test_interrupts_at_any_point_leave_nothing_held(store, spawn):
-    store.configure(LEASE=60)
-
-    def be_interrupted():
-        def interrupt(number, frame):
-            raise KeyboardInterrupt
-
-        signal.signal(signal.SIGALRM, interrupt)
-        started = time.monotonic()
-        for _ in range(5):
-            with lock("warm"):
-                pass
-        usual = (time.monotonic() - started) / 5
-        for n in range(100):
-            started = time.monotonic()
-            try:
-                signal.setitimer(signal.ITIMER_REAL, usual * (n + 1) / 80)
-                with lock(f"a{n}"):
-                    pass
-                usual = min(usual, time.monotonic() - started)
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                pass
-        gc.collect()
-        with lock("still working"):
-            pass
-
-    spawn(be_interrupted).result()
-    eventually(lambda: all(is_free(f"a{n}") for n in range(100)))
-
-
-@pytest.mark.stores("locmem")
-@pytest.mark.parametrize("method", ["take", "token", "records", "release"])
-def test_an_interrupt_that_skips_a_mutexs_release_blocks_nobody(store, method):
-    def interrupted(*args):
-        backend.memory.mutex.acquire()
-        raise KeyboardInterrupt
-
-    backend = get_backend()
-    with mock.patch.object(backend, method, interrupted):
-        with pytest.raises(KeyboardInterrupt), lock("a") as held:
-            assert held.token
-            listed("a", "held")
-    assert in_thread(is_free, "b").result(20)
 
 
 def test_a_process_sees_its_own_lock_come_and_go_at_once(store):

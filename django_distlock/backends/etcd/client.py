@@ -47,13 +47,15 @@ class LeaseGone(Setback):
 
 def _release_interrupted(error: BaseException) -> None:
     """Free gRPC's locks that an interrupt at the edge of a ``with`` left held."""
-    for frame, _ in walk_tb(error.__traceback__):
+    for frame, _ in reversed(list(walk_tb(error.__traceback__))):
         if frame.f_code.co_name in ("__enter__", "__exit__"):
             manager = frame.f_locals.get("self")
             if isinstance(manager, threading.Condition):
                 release_own([manager])
             elif generator := getattr(manager, "gen", None):  # From @contextmanager.
                 generator.close()
+        elif plugin_lock := frame.f_globals.get("_plugin_lock"):  # On Python 3.14.
+            release_own([plugin_lock])
 
 
 class Client:
