@@ -175,7 +175,7 @@ def test_two_who_both_hold_a_lock_still_make_one_run(database, settings):
 
 def test_a_job_inside_itself_is_refused():
     with pytest.raises(TypeError, match="twice"):
-        once("job", per=1)(once("job", per=1, backend="new")(print))
+        once("job", per=1)(once("job", per=1, backend="new")(lambda: None))
 
 
 def test_an_outage_is_not_a_skip():

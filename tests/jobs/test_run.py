@@ -56,7 +56,7 @@ def test_under_nohup_the_program_survives_a_hangup(run):
 
 @pytest.mark.parametrize(("inner", "code"), [("job", 1), ("other", 0)])
 def test_a_job_of_its_own_name_inside_it_fails_rather_than_skips(run, inner, code):
-    job = f"from django_distlock import once; once({inner!r}, per=1)(print)()"
+    job = f"from django_distlock import once; once({inner!r}, per=1)(lambda: 1)()"
     shell = sys.executable, "-m", "django", "shell", "-c", job
     assert run("job", "--", *shell).wait(60) == code
 
