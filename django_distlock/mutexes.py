@@ -1,7 +1,7 @@
 """Mutexes that ``KeyboardInterrupt`` or a Celery time limit cannot leave locked.
 
 An interrupt can land between taking a mutex and the ``try`` that follows. On Python
-3.14 that goes for ``with`` too (CPython issue 148874).
+3.14 that goes for ``with`` too, between its ``__enter__`` and its body.
 """
 
 from __future__ import annotations

@@ -30,9 +30,9 @@ def to_amount(value: object, field: Any) -> Amount:
     digits, places = (field.max_digits, field.decimal_places) if decimal else (19, 0)
     if number.adjusted() >= digits:
         raise ValueError(f"{value!r} is more than {field} can hold.")
-    if number != round_exactly(number, places):
+    if number != (rounded := round_exactly(number, places)):
         raise ValueError(f"{value!r} is finer than the {places} places of {field}.")
-    return round_exactly(number, places) if decimal else int(number)
+    return rounded if decimal else int(number)
 
 
 def round_exactly(number: Decimal, places: int) -> Decimal:
