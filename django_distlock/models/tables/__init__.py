@@ -1,7 +1,21 @@
 """The app's own tables."""
 
-from django_distlock.models.tables import history as history
+from django_distlock.models.tables.history import ForcedRelease, HistoryRow
 from django_distlock.models.tables.locks import Clock, Lock
-from django_distlock.models.tables.once import Job, StoredResponse
+from django_distlock.models.tables.once import (
+    Job,
+    Rerun,
+    StoredResponse,
+    read_with_clock,
+)
 
-__all__ = ["Clock", "Job", "Lock", "StoredResponse"]
+__all__ = [
+    "Clock",
+    "ForcedRelease",
+    "HistoryRow",
+    "Job",
+    "Lock",
+    "Rerun",
+    "StoredResponse",
+    "read_with_clock",
+]
