@@ -48,6 +48,7 @@ def decorate_handler(view: Any, request: HttpRequest) -> None:
     method = str(request.method).lower()
     if method not in view.http_method_names or not hasattr(view, method):
         return
+    vars(request)["distlock_api_view"] = view
     handler, waiting = getattr(view, method), postponed(request)
 
     @functools.wraps(handler)
@@ -63,7 +64,10 @@ def decorate_handler(view: Any, request: HttpRequest) -> None:
 
 
 def hook_api_class(kind: Any) -> None:
-    """Call ``decorate_handler()`` for the instances that ``as_view()`` will make."""
+    """Call ``decorate_handler()`` for the instances that ``as_view()`` will make.
+
+    It changes the project's own view class, once, when the decorator is applied.
+    """
     dispatch = kind.dispatch
     if hasattr(dispatch, "distlock_hook"):
         return
@@ -82,15 +86,13 @@ def hook_api_class(kind: Any) -> None:
 
 def check_handler_was_decorated(decorator: Decorator, request: Any, reply: Any) -> None:
     """Fail if REST framework has answered with success, and passed the hook by."""
-    succeeded = hasattr(reply, "accepted_renderer") and reply.status_code < 300
-    writes = request.method not in ("GET", "HEAD", "OPTIONS")
-    # One that is already rendered has come from a cache, and not from the handler.
-    if (
-        succeeded
-        and writes
-        and not reply.is_rendered
-        and decorator in postponed(request)
-    ):
+    # A reply may also come from a cache or a decorator, before the view has begun.
+    # APIView.initial() sets this attribute, and the handler is called next.
+    began = hasattr(vars(request).get("distlock_api_view"), "format_kwarg")
+    fresh = hasattr(reply, "accepted_renderer") and not reply.is_rendered
+    # A project's exception handler may answer a refusal with 200.
+    succeeded = reply.status_code < 300 and not getattr(reply, "exception", False)
+    if (began or fresh) and succeeded and decorator in postponed(request):
         raise ImproperlyConfigured(
             f"The view of {request.path!r} ran without its django-distlock decorator."
             " Put the decorator on the handler method itself."

@@ -3,6 +3,7 @@ from django.core.exceptions import BadRequest, ImproperlyConfigured
 from django.db import transaction
 from django.http import HttpResponse
 from django.test import RequestFactory
+from rest_framework.permissions import IsAuthenticated
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
@@ -74,3 +75,35 @@ def test_a_request_patches_no_class_and_a_bypassed_hook_fails_loudly():
     assert vars(Orders) == before
     with pytest.raises(ImproperlyConfigured, match="without its"):
         lock_view("a")(Unusual.as_view())(RequestFactory().post("/"))
+
+
+@pytest.mark.parametrize("method", ["get", "post"])
+@pytest.mark.parametrize("kind", [Response, HttpResponse])
+def test_a_bypassed_hook_fails_loudly_whatever_the_method_and_response(method, kind):
+    class Unusual(APIView):
+        def get(self, request):
+            return kind("unlocked")
+
+        post = get
+
+        def dispatch(self, request):
+            self.headers, request = {}, self.initialize_request(request)
+            self.initial(request)
+            return self.finalize_response(request, Unusual.get(self, request))
+
+    with pytest.raises(ImproperlyConfigured, match="without its"):
+        lock_view("a")(Unusual.as_view())(RequestFactory().generic(method, "/"))
+
+
+def test_a_refusal_that_an_api_answers_with_200_is_no_bypass():
+    class Orders(APIView):
+        permission_classes = [IsAuthenticated]
+
+        def get_exception_handler(self):
+            return lambda error, context: Response({"error": "Log in."})
+
+        def post(self, request):
+            pytest.fail("It was not refused.")
+
+    response = lock_view("a")(Orders.as_view())(RequestFactory().post("/"))
+    assert response.data == {"error": "Log in."}
