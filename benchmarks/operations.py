@@ -13,7 +13,7 @@ from django.test import Client
 
 from benchmarks.harness import Result, alone, on
 from django_distlock import held_locks, lock
-from django_distlock.models.tables.history import HistoryRow
+from django_distlock.models.tables import HistoryRow
 from django_distlock.operations.history import KEPT, HistoryTables, ask_history, new_row
 from django_distlock.operations.totals import MAX_NAMES, MAX_TEMPLATES, Holder
 from tests.support.servers import eventually

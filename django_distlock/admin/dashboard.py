@@ -17,7 +17,7 @@ from django.contrib.admin.models import DELETION, LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import BadRequest, ImproperlyConfigured, PermissionDenied
 from django.core.paginator import Paginator
-from django.db import transaction
+from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
@@ -101,8 +101,11 @@ class LockAdmin(ModelAdmin):
 
     def get_urls(self) -> list[URLPattern]:
         def route(url: str, view: Any, name: str) -> URLPattern:
-            # A request's own transaction would stand in the way of what it looks at.
-            view = transaction.non_atomic_requests(self.admin_site.admin_view(view))
+            view = self.admin_site.admin_view(view)
+            # A request's own transaction would stand in the way of what it looks at,
+            # and could not begin on a database that is down.
+            for alias in connections:
+                view = transaction.non_atomic_requests(alias)(view)
             return cast(URLPattern, path(url, view, name=f"{URL_NAME}_{name}"))
 
         return [

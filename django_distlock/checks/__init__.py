@@ -32,7 +32,7 @@ from django_distlock.models.strategies import choose, configured_strategies
 from django_distlock.models.tables.counters import MYSQL_DIGITS, MYSQL_PLACES
 
 TAG = "distlock"
-SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES")
+SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES", "DISTLOCK_HISTORY")
 
 
 @register(TAG)

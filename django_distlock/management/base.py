@@ -7,11 +7,11 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError
-from django.db import DatabaseError
+from django.db import Error
 
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.utils.durations import to_seconds
-from django_distlock.utils.text import printable
+from django_distlock.utils.text import describe_error, printable
 
 
 def seconds(text: object) -> float:
@@ -31,10 +31,6 @@ class LockCommand(BaseCommand):
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
             return super().execute(*args, **options)
-        except (BackendUnavailable, ImproperlyConfigured) as error:
-            raise CommandError(printable(error), returncode=self.unavailable) from error
-        except DatabaseError as error:
-            problem = printable(str(error).partition("\n")[0].rstrip("."))
-            if "django_distlock_" in problem:
-                problem += ". Has migrate been run?"
+        except (BackendUnavailable, ImproperlyConfigured, Error) as error:
+            problem = printable(describe_error(error))
             raise CommandError(problem, returncode=self.unavailable) from error

@@ -6,12 +6,14 @@ thread, with a connection of its own, so never inside a caller's transaction.
 
 from __future__ import annotations
 
+import functools
 import json
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from itertools import chain
@@ -21,18 +23,24 @@ from django.db import NotSupportedError, OperationalError, connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Case, F, QuerySet, TextField, Value, When
 from django.db.models.functions import Greatest, Least
+from django.db.utils import ConnectionHandler
 
-from django_distlock.db.raw import NOW
-from django_distlock.models.tables.history import ForcedRelease, HistoryRow
-from django_distlock.operations.connections import (
-    beside_sqlite,
-    known_as,
-    own_connection,
+from django_distlock.db.raw import NOW, in_memory, lock_file
+from django_distlock.models.tables import ForcedRelease, HistoryRow
+from django_distlock.operations.listing import CONNECT_TIMEOUT, own_connection
+from django_distlock.operations.totals import (
+    SUMS,
+    Holder,
+    Subject,
+    Totals,
+    admit,
+    fits,
+    harm,
 )
-from django_distlock.operations.totals import Holder, Subject, Totals, admit, fits, harm
 from django_distlock.utils.background import in_background
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import digest
+from django_distlock.utils.process import at_fork
 
 T = TypeVar("T")
 
@@ -42,8 +50,14 @@ MINUTE, HOUR, WEEK = 60, 3600, 7 * 86_400
 KEPT = {MINUTE: 6 * HOUR, 30 * MINUTE: WEEK}
 #: The most bars in a chart.
 BARS = 60
-#: The columns that add up.
-SUMS = "waits", "waited", "timeouts", "losses", "deadlocks", "row_waits", "conflicts"
+#: How a SQLite database's lock file is opened.
+SQLITE_OPTIONS = {
+    "init_command": "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
+    "transaction_mode": "IMMEDIATE",
+}
+
+# A fork waits for it, as a child cannot use a file that SQLite had open at that moment.
+_sqlite_mutex = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -85,7 +99,10 @@ class History:
     releases: list[Released] = field(default_factory=list)
 
     def bar_at(self, moment: float) -> int:
-        """Bars have fixed bounds, so that a chart keeps its shape as time passes."""
+        """Return the number of the bar in which a moment falls.
+
+        Bars have fixed bounds, so that a chart keeps its shape as time passes.
+        """
         return int(moment // self.bar_seconds - self.start // self.bar_seconds)
 
     def start_of_bar(self, number: int) -> datetime:
@@ -266,24 +283,6 @@ def history_database() -> str:
     return router.db_for_write(HistoryRow)
 
 
-@contextmanager
-def open_history(database: BaseDatabaseWrapper) -> Iterator[HistoryTables]:
-    """Connect to the history that belongs to a database."""
-    if database.vendor != "sqlite":
-        # Not under its own alias: with gevent, "threads" may share those connections.
-        with known_as(f"distlock-history-{id(database)}", database) as alias:
-            yield HistoryTables(alias)
-        return
-    with beside_sqlite(database) as connection, known_as(connection.alias, connection):
-        existing = connection.introspection.table_names()
-        for model in HistoryRow, ForcedRelease:
-            if model._meta.db_table not in existing:
-                # Another process may be first. Any other failure shows at once.
-                with suppress(OperationalError), connection.schema_editor() as editor:
-                    editor.create_model(model)
-        yield HistoryTables(connection.alias)
-
-
 def ask_history(question: Callable[[HistoryTables], T]) -> Future[T]:
     """Use the tables on a background thread, which a silent server can hold up."""
 
@@ -292,3 +291,84 @@ def ask_history(question: Callable[[HistoryTables], T]) -> Future[T]:
             return question(tables)
 
     return in_background(ask)
+
+
+@contextmanager
+def open_history(database: BaseDatabaseWrapper) -> Iterator[HistoryTables]:
+    """Connect to the history that belongs to a database."""
+    on_sqlite = database.vendor == "sqlite"
+    with _beside_sqlite(database) if on_sqlite else nullcontext(database) as connection:
+        # The ORM needs an alias. With gevent, "threads" may share the database's own.
+        alias = connection.alias if on_sqlite else f"distlock-history-{id(database)}"
+        connections[alias] = connection
+        try:
+            if on_sqlite:
+                _create_tables(connection)
+            yield HistoryTables(alias)
+        finally:
+            del connections[alias]
+
+
+@contextmanager
+def _beside_sqlite(database: BaseDatabaseWrapper) -> Iterator[BaseDatabaseWrapper]:
+    """Yield a connection to the lock file of a SQLite database.
+
+    A write to the database itself would fail any transaction that has read and is
+    about to write, with "database is locked".
+    """
+    with _sqlite_mutex:
+        if in_memory(database):
+            yield _memory_connection()
+        else:
+            path = lock_file(database.settings_dict["NAME"])
+            with closing(_sqlite_connection(path)) as connection:
+                yield connection
+
+
+def _sqlite_connection(name: str) -> BaseDatabaseWrapper:
+    entry = {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": name,
+        "OPTIONS": SQLITE_OPTIONS,
+    }
+    # A handler insists on a "default". Receivers must not take this for the real one.
+    handler = ConnectionHandler({"default": {}, "distlock-history": entry})
+    return handler.create_connection("distlock-history")
+
+
+@functools.cache
+def _memory_connection() -> BaseDatabaseWrapper:
+    connection = _sqlite_connection(":memory:")
+    connection.inc_thread_sharing()
+    return connection
+
+
+def _create_tables(connection: BaseDatabaseWrapper) -> None:
+    """No migration reaches the lock file."""
+    existing = connection.introspection.table_names()
+    for model in HistoryRow, ForcedRelease:
+        if model._meta.db_table not in existing:
+            # Another process may be first. Any other failure shows at once.
+            with suppress(OperationalError), connection.schema_editor() as editor:
+                editor.create_model(model)
+
+
+def _before_fork() -> None:
+    _sqlite_mutex.acquire(timeout=CONNECT_TIMEOUT)
+
+
+def _after_fork_in_parent() -> None:
+    with suppress(RuntimeError):  # It was not to be had in time.
+        _sqlite_mutex.release()
+
+
+def _after_fork_in_child() -> None:
+    global _sqlite_mutex
+    _sqlite_mutex = threading.RLock()
+
+
+at_fork(
+    before=_before_fork,
+    after_in_parent=_after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
+)

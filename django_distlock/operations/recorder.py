@@ -1,8 +1,9 @@
 """Collects this process's incidents, and writes them to the history now and then.
 
-The caller who had the incident only adds to a sum in memory. A background thread
-writes the sums at once, and then every few seconds for as long as more come in. It
-is connected only while it writes, and ends when there is nothing left to write.
+The caller who had the incident may have just been handed a lock, so it only appends
+to a queue. A background thread sums and writes the queue at once, and then every few
+seconds for as long as more comes in. It is connected only while it writes, and ends
+when there is nothing left to write.
 """
 
 from __future__ import annotations
@@ -10,20 +11,20 @@ from __future__ import annotations
 import contextvars
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError, connections
-from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.backends.sql import instead_of_listings
 from django_distlock.compat.testing import tests_are_running
-from django_distlock.operations.connections import own_connection
 from django_distlock.operations.history import history_database, open_history
+from django_distlock.operations.listing import own_connection
 from django_distlock.operations.totals import Holder, Subject, Totals, admit
 from django_distlock.records import LockRecord
 from django_distlock.signals import incident
@@ -34,6 +35,9 @@ from django_distlock.utils.mutexes import new_mutex
 #: Seconds: the shortest wait that counts, the gap between two writes, and how long the
 #: last write may delay the process's exit.
 SHORTEST_WAIT, INTERVAL, EXIT_TIMEOUT = 0.1, 5.0, 2.0
+#: The most incidents that wait to be written. Beyond that, the oldest are dropped.
+MAX_QUEUED = 20_000
+#: The field of ``Totals`` that counts each kind of incident.
 COUNTERS = {
     "timeout": "timeouts",
     "loss": "losses",
@@ -45,8 +49,11 @@ SWITCH = {"true": True, "1": True, "yes": True, "on": True} | dict.fromkeys(
     ("false", "0", "no", "off"), False
 )
 
-#: Which database an alias stands for.
+#: A database's alias, name, host and port.
 Address = tuple[str, ...]
+
+#: The databases as they were before any test runner replaced them.
+_configured: set[Address] = set()
 
 
 def install() -> None:
@@ -65,6 +72,42 @@ def history_is_on() -> bool:
     return on
 
 
+def _address(alias: str, entry: Mapping[str, Any]) -> Address:
+    return alias, *(str(entry.get(key)) for key in ("NAME", "HOST", "PORT"))
+
+
+def _addresses() -> set[Address]:
+    return {_address(*item) for item in list(connections.settings.items())}
+
+
+@dataclass(slots=True)
+class Incident:
+    """What ``signals.incident`` carried, and when."""
+
+    kind: str
+    subject: Subject
+    seconds: float
+    holders: Sequence[LockRecord]
+    at: float
+    #: The test runner's databases, or None if it did not happen in a test.
+    test_databases: set[Address] | None
+
+    def belongs_in(self, database: Address) -> bool:
+        """What happened in a test goes to the test's database, or nowhere."""
+        return self.test_databases is None or database in self.test_databases
+
+    def totals(self) -> Totals:
+        totals = Totals(first=self.at, last=self.at)
+        if self.seconds >= SHORTEST_WAIT and self.kind not in {"loss", "conflict"}:
+            totals.waits, totals.waited, totals.longest = 1, self.seconds, self.seconds
+        if self.kind in COUNTERS:
+            setattr(totals, COUNTERS[self.kind], 1)
+        if self.holders:
+            oldest = min(self.holders, key=lambda h: h.held_since or h.since)
+            totals.holder = Holder.of(oldest, self.seconds)
+        return totals
+
+
 def _record(
     kind: str,
     name: str,
@@ -74,68 +117,30 @@ def _record(
     holders: Sequence[LockRecord] = (),
     **kwargs: Any,
 ) -> None:
-    waited = seconds >= SHORTEST_WAIT and kind not in {"loss", "conflict"}
-    if (kind in {"wait", "row_wait"} and not waited) or not history_is_on():
+    too_short = seconds < SHORTEST_WAIT and kind in {"wait", "row_wait"}
+    if too_short or not history_is_on():
         return
-    now = monotonic()
-    totals = Totals(first=now, last=now)
-    if waited:
-        totals.waits, totals.waited, totals.longest = 1, seconds, seconds
-    if kind in COUNTERS:
-        setattr(totals, COUNTERS[kind], 1)
-    if holders:
-        oldest = min(holders, key=lambda record: record.held_since or record.since)
-        totals.holder = Holder.of(oldest, seconds)
-    current_recorder().add((backend, template or name), totals)
-
-
-def _address(entry: Mapping[str, Any]) -> Address:
-    return tuple(str(entry.get(key)) for key in ("NAME", "HOST", "PORT"))
-
-
-def _addresses() -> dict[str, Address]:
-    return {a: _address(entry) for a, entry in list(connections.settings.items())}
-
-
-#: The databases as they were before any test runner replaced them.
-_configured: dict[str, Address] = {}
-
-
-@dataclass
-class Batch:
-    """Incidents that are not written yet, and the circumstances in which they were."""
-
-    databases: dict[str, Address]
-    from_tests: bool
-    totals: dict[Subject, Totals] = field(default_factory=dict)
-
-    def belongs_in(self, database: BaseDatabaseWrapper) -> bool:
-        """What happened in a test goes to the test's database, or nowhere."""
-        address = _address(database.settings_dict)
-        if self.from_tests and address == _configured.get(database.alias):
-            return False
-        return address == self.databases.get(database.alias)
+    subject = backend, template or name
+    tests = _addresses() - _configured if tests_are_running() else None
+    new = Incident(kind, subject, seconds, holders, monotonic(), tests)
+    current_recorder().add(new)
 
 
 class Recorder:
+    """One process's queue of incidents, and the thread that writes it."""
+
     def __init__(self) -> None:
+        self.queue: deque[Incident] = deque(maxlen=MAX_QUEUED)
         self._mutex = new_mutex()
-        self._batch: Batch | None = None
         self._thread: threading.Thread | None = None
         self._hurry = threading.Event()
         self._exiting = False
         # Unlike atexit, this also runs when a child of multiprocessing ends.
         Finalize(None, self._at_exit, exitpriority=0)
 
-    def add(self, subject: Subject, totals: Totals) -> None:
-        databases = _addresses()
+    def add(self, new: Incident) -> None:
         with self._mutex:
-            batch = self._batch
-            # An alias that is new is no reason to drop anything, but a changed one is.
-            if batch is None or not batch.databases.items() <= databases.items():
-                batch = self._batch = Batch(databases, tests_are_running())
-            subject = admit(subject, batch.totals)
-            batch.totals.setdefault(subject, Totals()).add(totals)
+            self.queue.append(new)
             if self._thread is None and not self._exiting:
                 self._hurry.clear()
                 # With no context, the thread is inside none of the caller's locks.
@@ -167,33 +172,39 @@ class Recorder:
             if not last_try:
                 self._hurry.wait(INTERVAL)
             with self._mutex:
-                if self._batch is None or (last_try and refused):
+                if not self.queue or (last_try and refused):
                     self._thread = None
                     return
 
     def _write(self) -> bool:
-        """Write the batch. If the server refuses to connect, keep it and say so."""
-        if (batch := self._batch) is None:
+        """Write the queue. If the server refuses to connect, keep it and say so."""
+        with self._mutex:
+            taken, self.queue = self.queue, deque(maxlen=MAX_QUEUED)
+        if not taken:
             return True
         try:
             alias = history_database()
             with instead_of_listings(alias), own_connection(alias) as database:
-                if batch.belongs_in(database):
+                if batch := _sum(taken, _address(alias, database.settings_dict)):
                     with open_history(database) as tables:
-                        # From here on a retry could count an incident twice.
-                        self._take(batch)
-                        tables.add(batch.totals)
+                        taken.clear()  # From here on, a retry could count them twice.
+                        tables.add(batch)
         except Exception as error:  # noqa: BLE001 (history must never be in the way)
             logger.debug("History was not written: %s", error)
-            if isinstance(error, OperationalError) and self._batch is batch:
+            if isinstance(error, OperationalError) and taken:
+                with self._mutex:
+                    taken.extend(self.queue)
+                    self.queue = taken
                 return False
-        self._take(batch)
         return True
 
-    def _take(self, batch: Batch) -> None:
-        with self._mutex:
-            if self._batch is batch:
-                self._batch = None
+
+def _sum(incidents: Iterable[Incident], database: Address) -> dict[Subject, Totals]:
+    batch: dict[Subject, Totals] = defaultdict(Totals)
+    for each in incidents:
+        if each.belongs_in(database):
+            batch[admit(each.subject, batch)].add(each.totals())
+    return batch
 
 
 _recorders: dict[int, Recorder] = {}

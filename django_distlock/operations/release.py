@@ -16,9 +16,8 @@ from django.utils.translation import gettext as _
 from django_distlock.backends.base import BaseBackend
 from django_distlock.db.fences import fence_for
 from django_distlock.locks import get_backend
-from django_distlock.operations.connections import own_connection
 from django_distlock.operations.history import ask_history
-from django_distlock.operations.listing import seconds_held
+from django_distlock.operations.listing import own_connection, seconds_held
 from django_distlock.operations.recorder import history_is_on
 from django_distlock.operations.totals import Holder
 from django_distlock.records import LockRecord

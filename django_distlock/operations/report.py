@@ -6,33 +6,45 @@ silent delays the report by about a second and hides nothing else.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from itertools import islice
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
+from django.db import Error, router
 
 from django_distlock.conf import configured_backends, read_config
 from django_distlock.exceptions import BackendUnavailable
+from django_distlock.jobs.runs import is_alive
 from django_distlock.locks import find_cycles, get_backend, list_records
-from django_distlock.operations.blockers import (
+from django_distlock.models.tables import Clock, Job
+from django_distlock.operations.history import (
+    History,
+    ask_history,
+    history_database,
+    to_datetime,
+)
+from django_distlock.operations.listing import (
     Blocker,
     databases_with_blockers,
     find_blockers,
+    matches,
     missing_privilege,
+    seconds_held,
+    seconds_waited,
 )
-from django_distlock.operations.history import History, ask_history, history_database
-from django_distlock.operations.jobs import JobStatus, jobs_database, last_runs
-from django_distlock.operations.listing import matches, seconds_held, seconds_waited
 from django_distlock.records import LockRecord
 from django_distlock.utils.background import in_background
 from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import describe_error
 
 #: Seconds in which a store must answer at all, and then finish its listing.
 ANSWER, LISTING = 1.2, 10.0
 FAILURES = (BackendUnavailable, ImproperlyConfigured, OSError, TimeoutError, Error)
+MAX_JOBS = 200
 
 
 @dataclass
@@ -59,6 +71,22 @@ class LockStatus:
     @property
     def records(self) -> list[LockRecord]:
         return self.holders + self.waiters
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    name: str
+    backend: str
+    #: The period in seconds, if it has one.
+    per: float | None
+    #: Or else its cron expression and time zone.
+    cron: str | None
+    started: datetime
+    seconds: float | None
+    host: str
+    pid: int
+    #: "running", "succeeded", "failed" or "interrupted".
+    outcome: str
 
 
 @dataclass(frozen=True)
@@ -92,6 +120,7 @@ def gather(
     older_than: float = 0,
     history: HistoryQuery | None = None,
 ) -> Report:
+    """Report on one backend or all, and on the names that match a glob or all."""
     aliases = configured_backends() if backend is None else [read_config(backend).alias]
     deadline = monotonic() + ANSWER
     probes = [BackendProbe(alias) for alias in aliases]
@@ -108,10 +137,14 @@ def gather(
     ]
     report = Report(now, [probe.status for probe in probes], locks, cycles)
     silent = _add_blockers(report, searches, deadline)
-    if jobs_database() not in silent:
+    if router.db_for_write(Job) not in silent:
         _add_jobs(report, records, backend, pattern)
     if reading:
-        _add_history(report, reading, 0 if history_database() in silent else LISTING)
+        timeout = 0 if history_database() in silent else LISTING
+        try:
+            report.history = reading.result(timeout)
+        except Exception as error:  # noqa: BLE001 (the live locks must still be shown)
+            report.problems.append(f"History: {_describe(error)}")
     return report
 
 
@@ -136,20 +169,44 @@ def _add_jobs(
     listed = {status.alias for status in report.backends if status.ok}
     held = {(r.backend, r.name) for r in records if r.state == "held"}
     try:
-        report.jobs = [
-            job
-            for job in last_runs(listed, held)
-            if matches(job.name, pattern) and backend in (None, job.backend)
-        ]
+        jobs = _latest_jobs(backend, pattern)
     except Error as error:
         report.problems.append(f"Jobs: {_describe(error)}")
+        return
+    for job in jobs:
+        name = json.loads(job.name)
+        died = (
+            job.outcome == Job.RUNNING
+            and job.backend in listed
+            and (job.backend, name) not in held
+            and vars(job)["now"] - job.started > 1e6  # Its lock has had time to show.
+            and not is_alive(job)  # It may only have lost its lock.
+        )
+        status = JobStatus(
+            name=name,
+            backend=job.backend,
+            per=job.period / 1e6 or None,
+            cron=None if job.period else job.cron,
+            started=to_datetime(job.started / 1e6),
+            seconds=job.finished and (job.finished - job.started) / 1e6,
+            host=job.host,
+            pid=job.pid,
+            outcome="interrupted" if died else job.outcome,
+        )
+        report.jobs.append(status)
 
 
-def _add_history(report: Report, reading: Future[History], timeout: float) -> None:
-    try:
-        report.history = reading.result(timeout)
-    except Exception as error:  # noqa: BLE001 (the live locks must still be shown)
-        report.problems.append(f"History: {_describe(error)}")
+def _latest_jobs(backend: str | None, pattern: str | None) -> list[Job]:
+    """Return the rows of the latest runs, each with the database's time as ``now``."""
+    jobs = Job.objects.using(router.db_for_write(Job))
+    jobs = jobs.exclude(started=0).order_by("-started")
+    if backend is not None:
+        jobs = jobs.filter(backend=backend)
+    if pattern is not None:
+        names = jobs.values_list("pk", "name")
+        found = (pk for pk, name in names if matches(json.loads(name), pattern))
+        jobs = jobs.filter(pk__in=list(islice(found, MAX_JOBS)))
+    return list(jobs.annotate(now=Clock())[:MAX_JOBS])
 
 
 class BackendProbe:
@@ -187,10 +244,7 @@ class BackendProbe:
 
 
 def _describe(error: BaseException) -> str:
-    text = str(error)
-    if isinstance(error, Error) and "django_distlock_" in (line := text.split("\n")[0]):
-        return f"{line.rstrip('.')}. Has migrate been run?"
-    return " ".join(text.split()) or "It did not answer in time."
+    return describe_error(error) or "It did not answer in time."
 
 
 def _group(

@@ -20,6 +20,8 @@ FAILURE_WEIGHT, CONFLICT_WEIGHT = 10, 1
 #: How many subjects there may be before no new name, group or template is admitted.
 #: Templates get the most room, so that names formatted by hand cannot crowd them out.
 MAX_NAMES, MAX_GROUPS, MAX_TEMPLATES = 50, 75, 100
+#: The fields of ``Totals`` that add up, and have a column in the history.
+SUMS = "waits", "waited", "timeouts", "losses", "deadlocks", "row_waits", "conflicts"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Holder:
 
 @dataclass
 class Totals:
+    """The sum of some incidents. ``docs/operations.rst`` explains each count."""
+
     waits: int = 0
     waited: float = 0
     longest: float = 0
@@ -65,14 +69,8 @@ class Totals:
     holder: Holder | None = None
 
     def add(self, other: Totals) -> None:
-        self.waits += other.waits
-        self.waited += other.waited
-        self.timeouts += other.timeouts
-        self.losses += other.losses
-        self.deadlocks += other.deadlocks
-        self.row_waits += other.row_waits
-        self.conflicts += other.conflicts
-        self.forced += other.forced
+        for name in (*SUMS, "forced"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest = max(self.longest, other.longest)
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
         mine, theirs = self.holder, other.holder

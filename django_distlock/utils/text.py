@@ -1,6 +1,8 @@
-"""Names and times as the commands and the dashboard show them."""
+"""Names, times and errors as the commands and the dashboard show them."""
 
 from datetime import datetime
+
+from django.db import Error
 
 
 def printable(text: object) -> str:
@@ -9,6 +11,14 @@ def printable(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's message on one line, with a hint if our table is missing."""
+    text = str(error)
+    if isinstance(error, Error) and "django_distlock_" in (line := text.split("\n")[0]):
+        return f"{line.rstrip('.')}. Has migrate been run?"
+    return " ".join(text.split())
 
 
 def age(moment: datetime, now: datetime) -> str:

@@ -8,12 +8,15 @@ import threading
 from contextlib import closing, contextmanager
 from functools import partial
 from io import StringIO
+from types import SimpleNamespace
 
 import pytest
 from django.core.management import CommandError, call_command
 from django.db import connections, transaction
 
 from django_distlock import LockLost, atomic_lock, lock, once
+from django_distlock.management.commands import distlock_status
+from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
 from tests.app.models import Tally
 from tests.support.history import history
@@ -118,6 +121,34 @@ def test_watch_repeats_until_interrupted(launch):
         eventually(lambda: json.loads(watch.stdout.readline())["locks"])
     watch.send_signal(signal.SIGINT)
     assert watch.wait(20) == 0
+
+
+@pytest.mark.stores("redis")
+def test_watch_lists_jobs_again_after_its_connection_was_ended(database, monkeypatch):
+    def between_rounds(seconds):
+        if len(rounds) == 2:
+            raise KeyboardInterrupt
+        if not rounds:
+            pid = connections["default"].connection.info.backend_pid
+            in_thread(sql, f"SELECT pg_terminate_backend({pid}, 5000)").result(20)
+        rounds.append(seconds)
+
+    rounds = []
+    once("digest", per=60)(lambda: None)()
+    clock = SimpleNamespace(sleep=between_rounds)
+    monkeypatch.setattr(distlock_status, "time", clock)
+    last = command("distlock_status", "--watch", "--json")[0].splitlines()[-1]
+    assert [job["name"] for job in json.loads(last)["jobs"]] == ["digest"]
+
+
+@pytest.mark.django_db
+def test_a_pattern_finds_a_job_behind_many_newer_ones(monkeypatch):
+    monkeypatch.setattr("django_distlock.operations.report.MAX_JOBS", 2)
+    for number, name in enumerate(["digest", "sync:1", "sync:2", "sync:3"], 1):
+        once(name, per=60)(lambda: None)()
+        Job.objects.filter(name=json.dumps(name)).update(started=number)
+    assert [job.name for job in gather().jobs] == ["sync:3", "sync:2"]
+    assert [job.name for job in gather(pattern="dig*").jobs] == ["digest"]
 
 
 @pytest.mark.stores("redis+sqlite")

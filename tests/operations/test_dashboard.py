@@ -2,13 +2,18 @@ import re
 from concurrent.futures import wait
 
 import pytest
+from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
+from django.core.handlers.base import BaseHandler
+from django.db import connection, connections
 from django.test import Client
 from django.urls import reverse
 from django.utils.html import escape
 
 from django_distlock import lock, testing
+from django_distlock.admin import LockAdmin
+from django_distlock.models.tables import Lock
 from django_distlock.operations.totals import Holder
 from tests.operations.test_commands import HOSTILE, LOCMEM
 from tests.support.history import happened
@@ -56,6 +61,19 @@ def test_release_takes_a_confirmed_post_and_is_logged():
     assert LogEntry.objects.get().object_repr == "a"
     held.release()
     assert operator.get(f"{URL}release/?name=zz").status_code == 400
+
+
+def test_it_opens_no_request_transaction_on_any_database(monkeypatch, rf, admin_user):
+    # One that cannot be reached, as an operator may well find it.
+    down = {"NAME": "/nowhere/down.sqlite3", "ATOMIC_REQUESTS": True}
+    monkeypatch.setitem(connections.settings, "down", connection.settings_dict | down)
+    request = rf.get(URL)
+    request.user = admin_user
+    view = LockAdmin(Lock, admin.site).get_urls()[0].callback
+    try:
+        assert BaseHandler().make_view_atomic(view)(request).status_code == 200
+    finally:
+        del connections["down"]
 
 
 def test_names_stay_text_and_nothing_is_inline(admin_client):

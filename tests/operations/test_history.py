@@ -241,6 +241,18 @@ def test_what_a_server_refuses_is_written_later_and_once(store):
     assert history()["a"]["timeouts"] == 2
 
 
+@pytest.mark.stores("postgresql")
+def test_only_the_latest_incidents_wait_for_a_server_that_is_down(store, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_QUEUED", 3)
+    monkeypatch.setattr(recorder, "_recorders", {})
+    with store.server.down():
+        for template in "abcde":
+            report("timeout", template)
+        current_recorder().flush(20)
+    report("timeout", "f")
+    assert sorted(history()) == ["d", "e", "f"]
+
+
 @pytest.mark.stores("postgresql", "mysql")
 def test_it_is_quiet_before_migrate(database, caplog):
     sql("ALTER TABLE django_distlock_historyrow RENAME TO django_distlock_hidden")
@@ -301,7 +313,7 @@ def time_out(test):
 
 def leave_one_unwritten(test):
     time_out(test)
-    eventually(lambda: current_recorder()._batch is None)
+    eventually(lambda: not current_recorder().queue)
     time_out(test)  # The next write is seconds away, after the tests have ended.
 
 class WithDatabase(TestCase):

@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Any
 
 from django.core.management import CommandError, CommandParser
+from django.db import close_old_connections
 
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.operations.history import History, Trouble, to_datetime
@@ -69,6 +70,7 @@ class Command(LockCommand):
                 while True:
                     self._show(options)
                     time.sleep(WATCH_INTERVAL)
+                    close_old_connections()  # The database may have restarted.
             return
         report = self._show(options)
         if down := [status.alias for status in report.backends if not status.ok]:
@@ -194,17 +196,8 @@ class Command(LockCommand):
     def _releases(self, history: History) -> Iterator[Row]:
         for row in history.releases:
             when = f"{age(row.at, to_datetime(history.end))} ago"
-            yield (
-                str,
-                [
-                    row.name,
-                    row.backend,
-                    when,
-                    row.by,
-                    brief(row.holder.seconds),
-                    row.holder,
-                ],
-            )
+            held = brief(row.holder.seconds)
+            yield str, [row.name, row.backend, when, row.by, held, row.holder]
 
     def _table(self, heading: str, source: Iterator[Row]) -> Iterator[str]:
         if not (rows := list(source)):
