@@ -37,7 +37,6 @@ from django_distlock.db.raw import NOW, VENDORS
 from django_distlock.exceptions import ClientMissing
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import digest
-from django_distlock.utils.mutexes import new_mutex
 from django_distlock.utils.pool import Pool
 
 COUNTERS = "django_distlock_counter"
@@ -261,7 +260,8 @@ class WaitQueues:
     def __init__(self) -> None:
         #: By name, and then by claim id. Read it freely; only ``join()`` changes it.
         self.waiters: dict[str, OrderedDict[str, Claim[Any]]] = {}
-        self._mutex = new_mutex()
+        # Re-entrant, as the collector may close a waiter's generator at any point.
+        self._mutex = threading.RLock()
 
     @contextmanager
     def join(self, claim: Claim[Any]) -> Iterator[None]:

@@ -327,6 +327,9 @@ class MySQLConnection(ServerConnection):
         return load
 
     def send(self, sql: str, io_timeout: float) -> None:
+        if self.answer_due or self.reading:
+            # It would be taken for this statement's answer, and could grant a lock.
+            raise StatementError("the last statement's answer has not been read")
         try:
             self.answer_due = True
             self.raw.send_query(sql)

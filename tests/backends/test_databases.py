@@ -68,6 +68,14 @@ def test_a_lock_inside_a_transaction_needs_no_second_connection(store):
 
 
 @pytest.mark.stores("pgbouncer")
+def test_a_caller_with_no_timeout_can_reconnect_to_a_pooler(store):
+    for _ in "first", "again":
+        with lock("a", timeout=None):
+            pass
+        get_backend().close()
+
+
+@pytest.mark.stores("pgbouncer")
 def test_pooled_and_direct_processes_exclude_each_other(store, spawn):
     direct = (
         running(PostgreSQL).database,

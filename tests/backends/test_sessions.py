@@ -1,11 +1,13 @@
 """How the database backends share, spare and give up their connections."""
 
 import gc
+import itertools
 import signal
 import sys
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -146,6 +148,31 @@ def test_an_interrupt_in_mid_statement_costs_no_other_lock(store, proxy, spawn, 
         eventually(lambda: spawn(is_free, "a").result())
         assert bystander.token
         assert not spawn(is_free, "bystander").result()
+
+
+def test_a_handlers_own_lock_error_leaves_no_answer_for_the_next_caller(proxy, spawn):
+    spawn(hold, "busy").result()
+    with lock("bystander") as bystander:
+        with (
+            pytest.raises(LockError, match="busy"),
+            in_mid_statement(proxy, lock("busy", timeout=0).acquire),
+        ):
+            lock("a").acquire()
+        assert lock("busy").try_acquire() is None
+        proxy.resume_upkeep()
+        eventually(lambda: spawn(is_free, "a").result())
+        assert bystander.token
+
+
+def test_a_handlers_failed_call_does_not_fail_the_one_it_interrupted(proxy):
+    def handler():
+        with mock.patch.object(get_backend(), "take", side_effect=KeyError):
+            with pytest.raises(KeyError):
+                lock("b").acquire()
+
+    assert is_free("warm")
+    with in_mid_statement(proxy, handler):
+        assert is_free("a")
 
 
 @pytest.mark.stores("postgresql")
@@ -485,3 +512,15 @@ def test_a_short_wait_leaves_the_servers_queue(store, spawn):
         lock("a", timeout=0.1).acquire()
     holder.step()
     assert is_free("a")
+
+
+@pytest.mark.stores("postgresql")
+def test_readers_that_queued_in_one_process_enter_without_polling(store, monkeypatch):
+    monkeypatch.setattr(sessions, "backoff", lambda *gaps: itertools.repeat(600))
+    with lock("a"):
+        readers = [in_thread(lock("a", shared=True).acquire)]
+        eventually(lambda: [r for r in listed("a", "waiting") if r.session])
+        readers += [in_thread(lock("a", shared=True).acquire) for _ in range(5)]
+        await_waiters("a", 6)
+    for held in [reader.result(5) for reader in readers]:
+        held.release()

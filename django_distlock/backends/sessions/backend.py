@@ -27,7 +27,7 @@ from django_distlock.exceptions import Deadlock
 from django_distlock.records import LockRecord
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import number
-from django_distlock.utils.waiting import Pause, backoff
+from django_distlock.utils.waiting import LONGEST_PAUSE, Pause, backoff
 
 MAX_CONNECTIONS = 16
 TOKEN_COUNTER = 1
@@ -115,7 +115,7 @@ class SessionBackend(BaseBackend[Placement]):
         io_timeout = self.io_timeout_for(first)
         if self.pooled:
             # A pooler's own queue looks like silence, and deserves the whole timeout.
-            io_timeout = max(io_timeout, first.remaining())
+            io_timeout = max(io_timeout, min(first.remaining(), LONGEST_PAUSE))
         try:
             for session in self.sessions.all:
                 if self._take_on(session, wanted, io_timeout, started, queue_for=0):
@@ -185,10 +185,14 @@ class SessionBackend(BaseBackend[Placement]):
                 backend=self.alias,
             )
         with self.queues.join(claim):
+            queued = False
             while claim.waiting and self.queues.first(claim.name) is not claim:
+                queued = True
                 yield claim.pause()
             if not claim.waiting and claim.loss is None:
                 self._confirm_busy(claim)
+            elif queued and claim.shared and claim.waiting:
+                self._take([(claim, key)])  # It may join the reader that went before.
             try:
                 yield from self._wait_as_first(claim, key, started)
             finally:

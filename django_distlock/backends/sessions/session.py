@@ -8,6 +8,7 @@ Each database's module supplies the statements.
 from __future__ import annotations
 
 import enum
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
@@ -17,9 +18,8 @@ from typing import TypeVar
 from django_distlock.backends.claims import Claim
 from django_distlock.db.connections import ServerConnection, StatementError
 from django_distlock.db.raw import count_leading
-from django_distlock.exceptions import BackendUnavailable, LockError
+from django_distlock.exceptions import BackendUnavailable, TooManyLocks
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 from django_distlock.utils.waiting import Pause, wait_for_socket
 
 T = TypeVar("T")
@@ -191,7 +191,9 @@ class SideSession(Session):
         self.pooled = connection.pooled
         self.lease = lease
         self.opened = monotonic()
-        self.mutex = new_mutex()
+        self._mutex = threading.RLock()
+        #: The thread whose call is under way, while the session is ``BUSY``.
+        self._thread = 0
         #: Claims that were released while it was taken. The call under way frees them.
         self.leaving: list[SessionClaim] = []
         #: Whose it is while it is ``RESERVED``.
@@ -224,28 +226,40 @@ class SideSession(Session):
         The mutex is re-entrant, so a signal handler or ``__del__`` that has
         interrupted this thread's own call gets past it, and finds the session busy.
         """
-        if not self.mutex.acquire(True, queue_for):
-            return False
+        thread = threading.get_ident()
         try:
-            state = self.state
-            if state is not SessionState.READY and state is not SessionState.UNSURE:
+            if not self._mutex.acquire(True, queue_for):
+                return False
+            before, after = self.state, SessionState.UNSURE
+            if before is not SessionState.READY and before is not SessionState.UNSURE:
                 return False
             try:
-                self.state = SessionState.BUSY
-                if state is SessionState.UNSURE:
+                self.state, self._thread = SessionState.BUSY, thread
+                if before is SessionState.UNSURE:
                     self._recover(io_timeout)
                 action(argument, io_timeout)
                 while self.leaving:
                     self.release(self.leaving[:1], io_timeout)
                     del self.leaving[:1]
-                if self.state is SessionState.BUSY:
-                    self.state = SessionState.READY
-            except BaseException as error:
-                self._failed(error)
+                after = SessionState.READY
+            except (NoRoom, TooManyLocks):  # The answer was read, and nothing is held.
+                self.doubtful, after = (), SessionState.READY
                 raise
+            except BaseException as error:
+                if not self._is_worth_keeping(error):
+                    self.end()
+                raise
+            finally:
+                if self.state is SessionState.BUSY:
+                    self.state = after
             return True
         finally:
-            self.mutex.release()
+            # The mutex is taken inside the `try`, and released with no other call
+            # first, so that an interrupt cannot leave it locked.
+            try:  # noqa: SIM105
+                self._mutex.release()
+            except RuntimeError:  # This thread did not get it.
+                pass
 
     def keep_alive(self, claims: Sequence[SessionClaim], io_timeout: float) -> None:
         sent = monotonic()
@@ -253,17 +267,11 @@ class SideSession(Session):
         for claim in claims:
             claim.confirm(sent, self.lease)
 
-    def _failed(self, error: BaseException) -> None:
-        needed = any(not (claim.closed or claim.lost) for claim in self.claims())
-        broken = (
-            isinstance(error, StatementError) and error.code not in self.HARMLESS_ERRORS
-        )
-        if isinstance(error, NoRoom | LockError):
-            self.doubtful, self.state = (), SessionState.READY  # We did the refusing.
-        elif needed and not broken:
-            self.state = SessionState.UNSURE
-        else:
-            self.end()
+    def _is_worth_keeping(self, error: BaseException) -> bool:
+        """Return whether a failed call leaves the connection alive, and needed."""
+        if isinstance(error, StatementError) and error.code not in self.HARMLESS_ERRORS:
+            return False
+        return any(not (claim.closed or claim.lost) for claim in self.claims())
 
     def _recover(self, io_timeout: float) -> None:
         self.connection.drain(io_timeout)
@@ -332,12 +340,10 @@ class SideSession(Session):
 
     def is_stuck_on(self, key: int) -> bool:
         """Return whether a key's fate lies with a call that this thread interrupted."""
-        if self.state is not SessionState.BUSY or not self.mutex.acquire(False):
+        if self.state is not SessionState.BUSY or self._thread != threading.get_ident():
             return False
-        self.mutex.release()
         leaving = [claim.state.key for claim in self.leaving if claim.state]
-        doubtful = [lock[0] for lock in self.doubtful]
-        return self.state is SessionState.BUSY and key in leaving + doubtful
+        return key in leaving or any(key == lock[0] for lock in self.doubtful)
 
     def end_if_empty(self) -> None:
         def end(_: None, io_timeout: float) -> None:

@@ -7,6 +7,7 @@ that took it, and other callers go on using that session meanwhile.
 from __future__ import annotations
 
 import random
+import threading
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -18,7 +19,6 @@ from django_distlock.backends.sessions.session import (
 )
 from django_distlock.backends.sql import WaitQueues
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 
 #: Seconds for which queuing behind others' statements beats opening a connection.
 QUEUE_TIME = 0.02
@@ -35,7 +35,7 @@ class SharedSessions:
         self._connect = connect
         self._limit = limit
         self._queues = queues
-        self._mutex = new_mutex()
+        self._mutex = threading.RLock()
         #: The claims that have found no session free, and those that are opening one.
         self._asking: set[SessionClaim] = set()
         self._opening: set[SessionClaim] = set()
