@@ -21,8 +21,7 @@ from django.utils.html import format_html
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext as _
 
-from django_distlock.compat.forms import replace_data
-from django_distlock.compat.models import combine, notes
+from django_distlock.compat.models import combine, notes, replace_data
 
 #: In ``notes()``: by counter, the amount that the instance's next save is to add.
 ADJUSTMENTS = "distlock_adjustments"

@@ -25,7 +25,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_distlock.compat.forms import drop_initial_forms
+from django_distlock.compat.models import drop_initial_forms
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import Insufficient, VersionConflict
 from django_distlock.forms import CountFieldMixin, VersionFormField

@@ -1,28 +1,134 @@
-"""Every use of the private parts of Django's models, fields and managers.
+"""Every use of the private parts of Django's models, fields, managers and forms.
 
-``compat/saving.py`` has those that ``save()`` needs, and ``compat/querysets.py`` the
-rest.
+``compat/querysets.py`` has those of its querysets.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Protocol
 
+from django import forms
+from django.core.exceptions import ValidationError
 from django.db.backends.utils import truncate_name
-from django.db.models import CheckConstraint, Manager, Model, Q
+from django.db.models import (
+    BigIntegerField,
+    CheckConstraint,
+    Field,
+    Manager,
+    Model,
+    Q,
+    QuerySet,
+)
 from django.db.models.expressions import DatabaseDefault
 from django.db.models.options import Options
 from django.db.models.query_utils import DeferredAttribute
 from django.utils.functional import cached_property
 
+#: A field, and the value that an UPDATE gives it.
+Assignments = dict["Field[Any, Any]", Any]
+#: Runs an UPDATE on some rows, and returns a true value if it found one.
+Update = Callable[["QuerySet[Any]", Assignments], Any]
+
+#: In ``notes()``, the ``SaveSteps`` of the save that is under way.
+SAVE = "distlock_save"
+
+BYPASSED = (
+    "This version of Django saves without calling Model.{}(), so django-distlock"
+    " cannot check versions and counters. Upgrade django-distlock."
+)
+
 
 def notes(instance: Model) -> dict[str, Any]:
     """Return a place for facts about an instance, which is copied along with it."""
     return vars(instance._state)
+
+
+class SaveSteps(Protocol):
+    """Surrounds each step of one ``save()``. Each method returns what ``run`` did."""
+
+    def write_table(
+        self, table: Any, update_fields: Collection[str] | None, run: Callable[[], Any]
+    ) -> Any:
+        """Call ``run``, which leads to ``update()``, to ``insert()``, or to both."""
+
+    def update(self, rows: QuerySet[Any], values: Assignments, run: Update) -> Any:
+        """Call ``run`` with the rows and the values that the UPDATE should have."""
+
+    def insert(self, table: Any, run: Callable[[], Any]) -> Any:
+        """Call ``run``, after which the instance has its primary key."""
+
+
+class SteppedModel(Model):
+    """Hands each step of a save to the ``SaveSteps`` in the instance's notes.
+
+    There are none while a fixture is loaded, which is stored as it is.
+    """
+
+    if not TYPE_CHECKING:
+
+        class Meta:
+            abstract = True
+
+    def _save_table(
+        self,
+        raw: bool = False,
+        cls: Any = None,
+        force_insert: Any = False,
+        force_update: bool = False,
+        using: str | None = None,
+        update_fields: Collection[str] | None = None,
+    ) -> Any:
+        arguments = raw, cls, force_insert, force_update, using, update_fields
+        run = partial(super()._save_table, *arguments)  # type: ignore[misc]
+        if raw:
+            return run()
+        if (steps := notes(self).get(SAVE)) is None:
+            raise RuntimeError(BYPASSED.format("save_base"))
+        return steps.write_table(cls, update_fields, run)
+
+    # Django 6.0 added an argument at the end, and answers rows instead of a bool.
+    def _do_update(
+        self,
+        base_qs: Any,
+        using: Any,
+        pk_val: Any,
+        values: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        do_update = super()._do_update
+
+        def run(rows: QuerySet[Any], assignments: Assignments) -> Any:
+            changes = [(field, None, value) for field, value in assignments.items()]
+            return do_update(rows, using, pk_val, changes, *rest, **more)
+
+        steps: SaveSteps | None = notes(self).get(SAVE)
+        assignments = {field: value for field, _, value in values}
+        if steps is None:
+            return run(base_qs, assignments)
+        return steps.update(base_qs, assignments, run)
+
+    def _do_insert(
+        self, manager: Any, using: Any, fields: Any, returning_fields: Any, raw: bool
+    ) -> Any:
+        do_insert = super()._do_insert  # type: ignore[misc]
+
+        def run() -> Any:
+            rows = do_insert(manager, using, fields, returning_fields, raw)
+            for field, value in zip(
+                returning_fields, rows[0] if rows else (), strict=False
+            ):
+                if field.primary_key:  # Django would set it only once we have returned.
+                    setattr(self, field.attname, value)
+            return rows
+
+        steps: SaveSteps | None = notes(self).get(SAVE)
+        return run() if steps is None else steps.insert(manager.model, run)
 
 
 _combined: dict[tuple[type, ...], type] = {}
@@ -171,3 +277,55 @@ def add_constraint(model: type[Model], name: str, condition: Q) -> None:
     constraint = CheckConstraint(condition=condition, name=truncate_name(name, 60))
     meta.constraints = [*meta.constraints, constraint]
     meta.original_attrs["constraints"] = meta.constraints
+
+
+def allow_negative(field: Any) -> None:
+    """Make a model's copy of an inherited ``PositiveBigIntegerField`` signed.
+
+    By the time a model's attributes can be read, its fields cannot be replaced.
+    """
+    field.__class__ = BigIntegerField
+    vars(field).pop("validators", None)  # They are cached, and have the old range.
+
+
+def replace_data(bound: forms.BoundField, data: Any, clean_again: bool = True) -> None:
+    """While a form is being cleaned, have one field act as if it was sent ``data``."""
+    form, name = bound.form, bound.name
+    bound.field.widget.value_from_datadict = lambda *sent: data
+    bound.field.show_hidden_initial = False  # That input holds the old value.
+    vars(form).pop("changed_data", None)
+    if not (clean_again and (name in form.cleaned_data or name in form.errors)):
+        return
+    form.errors.pop(name, None)
+    try:
+        form.cleaned_data[name] = bound.field.clean(data)
+        if clean_field := getattr(form, f"clean_{name}", None):
+            form.cleaned_data[name] = clean_field()
+    except ValidationError as error:
+        form.add_error(name, error)
+
+
+def drop_initial_forms(formset: Any, unwanted: Collection[int]) -> None:
+    """Take some forms out of what a formset was sent, and renumber the others."""
+    total, initial = formset.total_form_count(), formset.initial_form_count()
+    kept = (old for old in range(total) if old not in unwanted)
+    numbers = {str(old): new for new, old in enumerate(kept)}
+    pattern = re.compile(rf"((?:initial-)?{re.escape(formset.prefix)}-)(\d+)(-.*)")
+
+    def renumbered(sent: Any) -> Any:
+        if not sent:
+            return sent
+        result = sent.copy()
+        matches = [match for name in sent if (match := pattern.fullmatch(name))]
+        for match in matches:
+            del result[match[0]]
+        for match in matches:
+            if match[2] in numbers:
+                name = f"{match[1]}{numbers[match[2]]}{match[3]}"
+                result.setlist(name, sent.getlist(match[0]))
+        return result
+
+    formset.data, formset.files = renumbered(formset.data), renumbered(formset.files)
+    formset.data[formset.add_prefix("TOTAL_FORMS")] = str(total - len(unwanted))
+    formset.data[formset.add_prefix("INITIAL_FORMS")] = str(initial - len(unwanted))
+    del formset.management_form

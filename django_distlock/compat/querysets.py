@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from django.core.exceptions import EmptyResultSet, FullResultSet
 from django.db import router
-from django.db.models import Field, Lookup, QuerySet
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Field, Lookup, Model, Q, QuerySet
 from django.db.models.expressions import Col
+from django.db.models.sql import Query
 
 from django_distlock.compat.models import combine
 
@@ -65,12 +69,38 @@ def _compares_a_column(condition: Any) -> bool:
     return all(isinstance(side, Col) for side in sides)
 
 
-def where_equal(queryset: Rows, field: Field[Any, Any], value: int) -> Rows:
-    """Filter on a column of the queryset's own table, with less work than filter()."""
+def where_equal(queryset: Rows, values: Mapping[Field[Any, Any], Any]) -> Rows:
+    """Filter on columns of the queryset's own table, with less work than filter()."""
     clone = queryset.all()
-    exact: Any = field.get_lookup("exact")
-    clone.query.where.add(exact(field.cached_col, value), "AND")
+    for field, value in values.items():
+        name, value = ("isnull", True) if value is None else ("exact", value)
+        lookup: Any = field.get_lookup(name)
+        clone.query.where.add(lookup(field.cached_col, value), "AND")
     return clone
+
+
+def compile_on_own_table(
+    model: type[Model], expression: Any, connection: BaseDatabaseWrapper
+) -> tuple[str, Sequence[Any]] | None:
+    """Return the SQL of a ``Q`` or an expression that reads only the row itself.
+
+    Return ``None`` if it needs a join or a subquery.
+    """
+    query: Any = Query(model)
+    if isinstance(expression, Q):
+        query.add_q(expression)
+        resolved = query.where
+    else:
+        resolved = expression.resolve_expression(query)
+    try:
+        sql, params = query.get_compiler(connection=connection).compile(resolved)
+    except EmptyResultSet:
+        return "1 = 0", ()
+    except FullResultSet:
+        return "1 = 1", ()
+    if query.count_active_tables() > 1 or re.search(r"\bSELECT\s", sql, re.I):
+        return None
+    return sql, params
 
 
 def without_slice(queryset: Rows) -> Rows:

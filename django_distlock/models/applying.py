@@ -14,7 +14,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, Q, QuerySet
 from django.db.models.constants import OnConflict
 
-from django_distlock.compat.counters import compile_on_own_table
+from django_distlock.compat.querysets import compile_on_own_table
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.exceptions import ConditionFailed, KeyReused, Shortage
 from django_distlock.models import shortcuts

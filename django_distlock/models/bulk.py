@@ -18,18 +18,17 @@ from django.db.models import F, Field, Model, Q, QuerySet, Value
 from django_distlock.compat.models import notes
 from django_distlock.db.transactions import writing
 from django_distlock.db.waits import snapshot_conflicts
-from django_distlock.models import memory
+from django_distlock.models import journal, memory
+from django_distlock.models.counters import CounterColumn, counters_of
 from django_distlock.models.fields import (
-    Counters,
-    CounterWrite,
     SeenVersion,
     VersionField,
     counter_fields,
-    counter_observers,
     version_field,
 )
-from django_distlock.models.memory import Expected, key_in
+from django_distlock.models.memory import Expected, key_in, keys_of
 from django_distlock.models.rows import for_update, in_key_order, read_locked
+from django_distlock.models.tables.counters import ReservedAmount, has_reservations
 from django_distlock.utils import batches
 
 #: The instances whose ``save()`` has begun and not ended.
@@ -39,45 +38,6 @@ WRITTEN_TO = "distlock_written_to"
 
 #: How many rows one query looks up by their unique columns. SQLite limits its depth.
 LOOKUPS_PER_QUERY = 200
-
-
-def watched(model: type[Model], names: Collection[str] | None = None) -> Counters:
-    """Return the counters, of those named, whose observers want to hear of writes."""
-    return {
-        field: observer
-        for field, observer in counter_observers(model).items()
-        if (names is None or field.name in names) and observer.wants_writes()
-    }
-
-
-class WriteReport:
-    """Reads counters before and after a write, and tells their observers.
-
-    Use it inside a transaction. Reading back covers expressions and database defaults.
-    """
-
-    def __init__(self, counters: Counters, using: str) -> None:
-        self.counters, self.using = counters, using
-        self._old: dict[Field[Any, Any], dict[Any, Any]] = {f: {} for f in counters}
-
-    def before(self, keys: Collection[Any]) -> None:
-        for field in self.counters:
-            self._old[field] = self._read(field, keys)
-
-    def after(self, keys: Collection[Any]) -> None:
-        for field, observer in self.counters.items():
-            old = self._old[field]
-            writes = [
-                CounterWrite(pk, (old[pk] or 0) if pk in old else None, new)
-                for pk, new in self._read(field, keys).items()
-                if pk not in old or old[pk] != new
-            ]
-            if writes:
-                observer.written(self.using, writes)
-
-    def _read(self, field: Field[Any, Any], keys: Collection[Any]) -> dict[Any, Any]:
-        rows = read_locked(_table(field.model, self.using), keys, [field.attname])
-        return {pk: row[field.attname] for pk, row in rows.items()}
 
 
 def _table(model: type[Model], using: str) -> QuerySet[Any]:
@@ -170,11 +130,14 @@ def checked(
             memory.restore_on_rollback(obj, rows.db)
             vars(obj).update(values)
         # Objects built by hand hold F() for now, and get their 0 back afterwards.
-        unread = [obj for obj in objs if version and _is_unread(obj, version)]
-        report = WriteReport(watched(rows.model, names), rows.db)
-        report.before(keys_of(rows.model, objs))
-        yield list({*names, version.name} if version else names)
-        report.after(keys_of(rows.model, objs))
+        unread = [
+            obj
+            for obj, values in writes
+            if any(map(memory.is_expression, values.values()))
+        ]
+        written = (counters_of(rows.model)[field] for field in counters)
+        with journal.recording(filter(journal.is_watched, written), rows.db, objs):
+            yield list({*names, version.name} if version else names)
     for obj in objs:
         memory.remember_counts(obj, counters)
     if version:
@@ -182,10 +145,6 @@ def checked(
             version.set(obj, 0)
         for obj in objs:
             memory.set_stored_version(obj, version, getattr(obj, version.attname))
-
-
-def _is_unread(obj: Model, version: VersionField) -> bool:
-    return memory.is_expression(getattr(obj, version.attname))
 
 
 def _plan(
@@ -230,38 +189,57 @@ def create(
 ) -> None:
     """Insert objects with ``run(objs, **options)``, and mind the rows it replaces."""
     model, using = rows.model, rows.db
-    version, counters = version_field(model), watched(model)
+    version, counters = version_field(model), counters_of(model)
     for obj in objs:
         memory.restore_on_rollback(obj, using)
-        memory.fill_in_db_defaults(obj, counter_fields(model))
+        memory.fill_in_db_defaults(obj, counters)
     if version:
         memory.note_version_write(version, using)
-    if options["update_conflicts"] and (version or counters):
+    reusing = [obj for obj in objs if counters and memory.may_reuse_key(obj, model)]
+    journalled = [counter for counter in counters.values() if counter.journal]
+    watched = list(filter(journal.is_watched, counters.values()))
+    if options["update_conflicts"] and (version or watched or reusing):
         with writing(using, model._meta.label):
-            _upsert(_table(model, using), objs, options, run, counters)
-    elif counters:
+            _disown_beforehand(model, using, reusing)
+            _upsert(_table(model, using), objs, options, run, watched)
+    elif options["ignore_conflicts"] and (journalled or reusing):
         with writing(using, model._meta.label):
-            report = WriteReport(counters, using)
-            report.before(keys_of(model, objs) if options["ignore_conflicts"] else [])
-            _insert_and_learn_keys(objs, using, options, run)
-            report.after(keys_of(model, objs))
+            _disown_beforehand(model, using, reusing)
+            keys = keys_of(model, objs)
+            before = {c: journal.lock_values(c, using, keys) for c in journalled}
+            _insert(objs, using, options, run, need_keys=bool(journalled))
+            for counter, values in before.items():
+                journal.record_writes(counter, using, keys_of(model, objs), values)
+    elif journalled or reusing:
+        with writing(using, model._meta.label):
+            _insert(objs, using, options, run, need_keys=bool(journalled))
+            for counter in counters.values():
+                new = objs if counter.journal else reusing
+                journal.record_inserts(counter, using, keys_of(model, new))
     else:
         run(objs, **options)
     for obj in objs:
-        memory.remember_counts(obj, counter_fields(model))
+        memory.remember_counts(obj, counters)
 
 
-def keys_of(model: type[Model], objs: Iterable[Model]) -> set[Any]:
-    known = (obj for obj in objs if not memory.is_expression(obj.pk))
-    return {key_in(model, obj) for obj in known} - {None}
+def _disown_beforehand(model: type[Model], using: str, objs: list[Any]) -> None:
+    """After an insert that allows conflicts, nothing would tell which rows are new."""
+    if objs and has_reservations(using):
+        for counter in counters_of(model).values():
+            keys = keys_of(model, objs)
+            journal.disown(ReservedAmount, counter, using, keys, unless_stored=True)
 
 
-def _insert_and_learn_keys(
-    objs: list[Any], using: str, options: dict[str, Any], run: Callable[..., object]
+def _insert(
+    objs: list[Any],
+    using: str,
+    options: dict[str, Any],
+    run: Callable[..., object],
+    need_keys: bool,
 ) -> None:
     connection = connections[using]
     returns_keys = connection.features.can_return_rows_from_bulk_insert
-    if returns_keys and not options["ignore_conflicts"]:
+    if not need_keys or (returns_keys and not options["ignore_conflicts"]):
         run(objs, **options)
         return
     # The database would not say which rows it made, so insert those one by one.
@@ -285,29 +263,31 @@ def _upsert(
     objs: list[Any],
     options: dict[str, Any],
     run: Callable[..., object],
-    counters: Counters,
+    watched: list[CounterColumn],
 ) -> None:
     """Insert rows at version 0, and then raise every row, whether new or replaced."""
     version, unique = version_field(table.model), options["unique_fields"]
-    report = WriteReport(counters, table.db)
-    if counters:
-        report.before(_matching_keys(table, objs, unique))
+    keys = _matching_keys(table, objs, unique) if watched else set()
+    before = {c: journal.lock_values(c, table.db, keys) for c in watched}
+    seen = []
     if version is None:
         run(objs, **options)
-        report.after(_matching_keys(table, objs, unique))
+    else:
+        seen = [int(getattr(obj, version.attname) or 0) for obj in objs]
+        names = [n for n in options["update_fields"] or () if n != version.name]
+        try:
+            for obj in objs:
+                version.set(obj, Value(0))  # A plain 0 would be stored as 1.
+            run(objs, **options | {"update_fields": names})
+        finally:
+            for obj, old in zip(objs, seen, strict=True):
+                version.set(obj, old)
+    keys = _matching_keys(table, objs, unique) if watched or version else set()
+    for counter, values in before.items():
+        journal.record_writes(counter, table.db, keys, values)
+    if version is None:
         return
-    seen = [int(getattr(obj, version.attname) or 0) for obj in objs]
-    names = [name for name in options["update_fields"] or () if name != version.name]
-    try:
-        for obj in objs:
-            version.set(obj, Value(0))  # A plain 0 would be stored as 1.
-        run(objs, **options | {"update_fields": names})
-    finally:
-        for obj, old in zip(objs, seen, strict=True):
-            version.set(obj, old)
-    keys = _matching_keys(table, objs, unique)
     _raise_versions(table, keys, version)
-    report.after(keys)
     stored = read_locked(table, keys, [version.attname])
     for obj, old in zip(objs, seen, strict=True):
         new = stored.get(key_in(table.model, obj), {}).get(version.attname)

@@ -1,9 +1,9 @@
 """A counter is the column that ``StockMixin`` or ``BalanceMixin`` guards.
 
-``CounterColumn`` knows one such column, and has the SQL that reads and writes it.
-The SQL is written by hand, because the ORM has no ``UPDATE ... RETURNING`` and takes
-longer to build a statement than the server takes to run it. ``applying.py`` decides
-what is to be written.
+``CounterColumn`` knows one such column: its floor, its range, and how to read, lock and
+store its rows. Counters write their SQL by hand, because the ORM has no
+``UPDATE ... RETURNING`` and takes longer to build a statement than the server takes to
+run it. ``applying.py`` decides what is to be written.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from django.apps import apps
 from django.db import models, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Func, QuerySet, Subquery, Sum, Value
-from django.db.models.functions import Coalesce, Round
+from django.db.models.expressions import Combinable
+from django.db.models.functions import Cast, Coalesce, Round
+from django.db.models.lookups import GreaterThanOrEqual
 
-from django_distlock.compat.counters import compile_on_own_table
-from django_distlock.db.raw import NOW, run_raw
+from django_distlock.compat.querysets import compile_on_own_table
+from django_distlock.db.raw import NOW
 from django_distlock.exceptions import Insufficient
 from django_distlock.models.amounts import (
     SQLITE_DIGITS,
@@ -28,15 +30,16 @@ from django_distlock.models.amounts import (
     add,
     from_database,
     negate,
-    subtract,
     to_amount,
 )
-from django_distlock.models.columns import Floor, count_of, currency_field
 from django_distlock.models.primary_keys import PrimaryKey
 from django_distlock.models.tables import Clock
 from django_distlock.models.tables.counters import ReservedAmount, named_field
 from django_distlock.utils import batches
 
+#: The least that a counter may hold: a number, an expression on its row, or no limit.
+Floor = Amount | Combinable | None
+NUMERIC = models.IntegerField, models.DecimalField
 #: A piece of SQL, and its parameters.
 SQL = tuple[str, Sequence[Any]]
 #: The database's clock, read once. PostgreSQL uses no index for a clock that runs.
@@ -69,7 +72,7 @@ class RowState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Fragments:
+class Fragments:
     """The parts of a counter's statements, on one kind of database."""
 
     table: str
@@ -77,8 +80,6 @@ class _Fragments:
     #: The column, with null as zero.
     value: str
     pk: str
-    #: The test for one primary key.
-    is_row: str
     currency: str
     floor: SQL
     #: The range of values, as far as it is the same for all rows.
@@ -101,10 +102,14 @@ class CounterColumn:
         self.floor_varies = not isinstance(floor, Amount | None)
         self.journal = journal
         self.pk = PrimaryKey(self.model)
-        self.currency = currency_field(field)
+        #: The field in which django-money keeps the currency, if this is its field.
+        self.currency: Any = None
+        if hasattr(field, "currency_field_name"):
+            name = field.currency_field_name or f"{field.name}_currency"
+            self.currency = self.model._meta.get_field(name)
         self.decimal = isinstance(field, models.DecimalField)
         self.places: int = field.decimal_places if self.decimal else 0
-        self._fragments: dict[str, _Fragments] = {}
+        self._fragments: dict[str, Fragments] = {}
 
     def parse_many(
         self, given: Mapping[Any, Any] | Iterable[Any], *, signed: bool = False
@@ -128,10 +133,6 @@ class CounterColumn:
         """Return all rows, whatever the model's managers would hide."""
         return QuerySet(self.model, using=using)
 
-    def largest(self, connection: BaseDatabaseWrapper) -> Amount:
-        """Return how far from zero the column can go, and still be exact."""
-        return self._sql(connection).largest
-
     def read(
         self,
         connection: BaseDatabaseWrapper,
@@ -141,7 +142,7 @@ class CounterColumn:
         lock: bool = False,
     ) -> dict[Any, RowState]:
         """Read the rows that exist. Locks are taken in primary-key order."""
-        sql, (asked, asked_params) = self._sql(connection), question or ("1", ())
+        sql, (asked, asked_params) = self.sql(connection), question or ("1", ())
         clause = lock and lock_clause(connection)
         ending = f" ORDER BY {sql.pk}{clause}" if clause else ""
         # Locks need one statement: only the database knows the order of text keys.
@@ -149,7 +150,7 @@ class CounterColumn:
         rows: list[Any] = []
         with connection.cursor() as cursor:
             for group in groups:
-                chosen, keys = self._among(connection, group)
+                chosen, keys = self.among(connection, group)
                 cursor.execute(
                     f"SELECT {sql.pk}, {sql.column}, {sql.floor[0]}, {sql.currency},"
                     f" ({asked}) FROM {sql.table} WHERE {chosen}{ending}",
@@ -158,18 +159,6 @@ class CounterColumn:
                 rows += cursor.fetchall()
         states = (self._state(*row[-4:]) for row in rows)
         return dict(zip(self.pk.from_rows(rows, connection), states, strict=True))
-
-    def locking_statement(
-        self, connection: BaseDatabaseWrapper, pks: Sequence[Any]
-    ) -> SQL:
-        """Return PostgreSQL's SQL that locks rows in order, to go before a write."""
-        sql, (chosen, keys) = self._sql(connection), self._among(connection, pks)
-        # It begins with WITH, so that nobody who looks at it takes it for a read.
-        return (
-            f"WITH distlock_rows AS (SELECT FROM {sql.table} WHERE {chosen}"
-            f" ORDER BY {sql.pk} FOR NO KEY UPDATE) SELECT count(*) FROM distlock_rows",
-            keys,
-        )
 
     def _state(self, value: Any, floor: Any, currency: Any, matches: Any) -> RowState:
         if self.floor_varies:
@@ -183,91 +172,23 @@ class CounterColumn:
         self, connection: BaseDatabaseWrapper, values: Mapping[Any, Amount]
     ) -> None:
         """Give new values to rows that are locked."""
-        sql = self._sql(connection)
+        sql = self.sql(connection)
         with connection.cursor() as cursor:
             for batch in batches(list(values)):
-                new, cases = self._for_each(
-                    connection, {pk: values[pk] for pk in batch}
-                )
-                chosen, keys = self._among(connection, batch)
+                new, cases = self.for_each(connection, {pk: values[pk] for pk in batch})
+                chosen, keys = self.among(connection, batch)
                 cursor.execute(
                     f"UPDATE {sql.table} SET {sql.column} = {new} WHERE {chosen}",
                     [*cases, *keys],
                 )
 
-    def add_to_row(
-        self,
-        connection: BaseDatabaseWrapper,
-        pk: Any,
-        amount: Amount,
-        conditions: Sequence[SQL] = (),
-    ) -> Amount | None:
-        """Add to a row in one UPDATE, and return its new value if that was possible."""
-        sql = self._sql(connection)
-        where, params = self._row_test(sql, connection, pk, amount)
-        if conditions:
-            where, params = _all_of([(where, params), *conditions])
-        new, returning = f"{sql.value} + %s", f" RETURNING {sql.column}"
-        if mysql := connection.vendor == "mysql":
-            new, returning = f"(@distlock := {new})", ""
-        elif self.decimal and connection.vendor == "sqlite":
-            new = f"ROUND({new}, {self.places})"
-        with connection.cursor() as cursor:
-            cursor.execute(
-                f"UPDATE {sql.table} SET {sql.column} = {new} WHERE {where}{returning}",
-                [amount, *params],
-            )
-            if mysql:
-                row = cursor.rowcount and run_raw(connection, "SELECT @distlock")
-            else:
-                row = next(iter(cursor.fetchall()), None)
-        return from_database(row[0], self.field) if row else None
-
-    def update_if_possible(
-        self,
-        connection: BaseDatabaseWrapper,
-        amounts: Mapping[Any, Amount],
-        conditions: Sequence[SQL],
-    ) -> SQL:
-        """Return an UPDATE for PostgreSQL that adds to all of some rows, or to none.
-
-        Several rows must be locked first. It ends by returning, for each, ``value``,
-        ``currency`` and ``place``, which counts through ``amounts`` from 1.
-        """
-        sql = self._sql(connection)
-        added, by_amount = self._for_each(connection, amounts)
-        if len(amounts) == 1:
-            test = self._row_test(sql, connection, *next(iter(amounts.items())))
-            where, params = _all_of([test, *conditions])
-        else:
-            chosen, keys = rows = self._among(connection, list(amounts))
-            floor, by_floor = sql.floor  # greatest() passes over a null.
-            in_range = (
-                f"{sql.value}::numeric + {added} BETWEEN greatest({floor}, %s) AND %s",
-                [*by_amount, *by_floor, sql.least, sql.largest],
-            )
-            fit, params = _all_of([rows, in_range, *conditions])
-            count = f"SELECT count(*) FROM {sql.table} WHERE {fit}"
-            where, params = f"{chosen} AND ({count}) = {len(amounts)}", [*keys, *params]
-        places = {pk: place for place, pk in enumerate(amounts, 1)}
-        place, by_place = self._for_each(connection, places)
-        return (
-            f"UPDATE {sql.table} SET {sql.column} = {sql.value} + {added} WHERE {where}"
-            f" RETURNING {sql.column} AS value, {sql.currency} AS currency,"
-            f" {place} AS place",
-            [*by_amount, *params, *by_place],
-        )
-
-    def currency_test(self, connection: BaseDatabaseWrapper, currency: str) -> SQL:
-        return f"{self._sql(connection).currency} = %s", [currency]
-
-    def _for_each(
+    def for_each(
         self, connection: BaseDatabaseWrapper, values: Mapping[Any, Any]
     ) -> SQL:
         """Return SQL that has another value in each of some rows."""
         if len(distinct := set(values.values())) == 1:
             return "%s", list(distinct)
-        columns, key = self._sql(connection).pk, self.pk.placeholder()
+        columns, key = self.sql(connection).pk, self.pk.placeholder
         subject, case = f" {columns}", f" WHEN {key} THEN %s"
         if self.pk.composite:
             subject, case = "", f" WHEN ({columns}) = {key} THEN %s"
@@ -278,40 +199,26 @@ class CounterColumn:
         ]
         return f"CASE{subject}{case * len(values)} END", params
 
-    def _row_test(
-        self, sql: _Fragments, connection: BaseDatabaseWrapper, pk: Any, amount: Amount
-    ) -> SQL:
-        """Return the test that a row is this one, and can take this amount."""
-        # The sum is not in it, since that could overflow. SQLite is sent a Decimal as
-        # text, which "+ 0" turns into a number.
-        sign, limit = ("<=", sql.largest) if amount > 0 else (">=", sql.least)
-        test = f"{sql.is_row} AND {sql.value} {sign} %s + 0"
-        params = [*self.pk.params(pk, connection), subtract(limit, amount)]
-        if self.floor_varies and amount < 0:
-            test += f" AND {sql.value} >= {sql.floor[0]} + %s"
-            params += *sql.floor[1], negate(amount)
-        return test, params
-
-    def _among(self, connection: BaseDatabaseWrapper, pks: Sequence[Any]) -> SQL:
-        marks = ", ".join([self.pk.placeholder()] * len(pks))
+    def among(self, connection: BaseDatabaseWrapper, pks: Sequence[Any]) -> SQL:
+        """Return the test that a row has one of these keys."""
+        marks = ", ".join([self.pk.placeholder] * len(pks))
         if self.pk.composite and connection.vendor == "sqlite":
             marks = f"VALUES {marks}"
         params = [param for pk in pks for param in self.pk.params(pk, connection)]
-        return f"({self._sql(connection).pk}) IN ({marks})", params
+        return f"({self.sql(connection).pk}) IN ({marks})", params
 
-    def _sql(self, connection: BaseDatabaseWrapper) -> _Fragments:
+    def sql(self, connection: BaseDatabaseWrapper) -> Fragments:
         if connection.vendor not in self._fragments:
             quote = connection.ops.quote_name
             column, floor = quote(self.field.column), None
             pk, largest = self.pk.columns(connection), self._largest(connection)
             if self.floor_varies:
                 floor = compile_on_own_table(self.model, self.floor, connection)
-            self._fragments[connection.vendor] = _Fragments(
+            self._fragments[connection.vendor] = Fragments(
                 table=quote(self.model._meta.db_table),
                 column=column,
                 value=f"COALESCE({column}, 0)" if self.field.null else column,
                 pk=pk,
-                is_row=f"({pk}) = {self.pk.placeholder()}",
                 currency=quote(self.currency.column) if self.currency else "''",
                 floor=floor or ("NULL", ()),
                 least=self.floor if isinstance(self.floor, Amount) else negate(largest),
@@ -320,6 +227,7 @@ class CounterColumn:
         return self._fragments[connection.vendor]
 
     def _largest(self, connection: BaseDatabaseWrapper) -> Amount:
+        """Return how far from zero the column can go, and still be exact."""
         if not self.decimal:
             kind = self.field.get_internal_type()
             return min(connection.ops.integer_field_range(kind)[1], 2**63 - 1)
@@ -360,6 +268,28 @@ class CounterColumn:
         return Round(typed, self.places) if self.decimal else typed
 
 
+def count_of(field: Any) -> Any:
+    """Return an expression for a column's value, in which null is zero."""
+    value: Any = models.F(field.name)
+    if is_unsigned(field):  # On MySQL, a negative result would be an error.
+        value = Cast(value, models.BigIntegerField())
+    if field.null and isinstance(field, NUMERIC):
+        decimal = isinstance(field, models.DecimalField)
+        value = Coalesce(value, Value(Decimal(0) if decimal else 0))
+    return value
+
+
+def at_least(field: Any, floor: Any) -> Any:
+    """Return the condition that a column is not below a floor."""
+    if field.null and floor != 0:
+        return GreaterThanOrEqual(count_of(field), floor)
+    return models.Q(**{f"{field.name}__gte": floor})
+
+
+def is_unsigned(field: Any) -> bool:
+    return bool(field.get_internal_type().startswith("Positive"))
+
+
 def database_of(rows: Iterable[Any], expected: str | None = None) -> str | None:
     """Return the one database that the instances among some rows are written to."""
     for row in rows:
@@ -370,41 +300,29 @@ def database_of(rows: Iterable[Any], expected: str | None = None) -> str | None:
     return expected
 
 
-def _all_of(parts: Sequence[SQL]) -> SQL:
-    if len(parts) == 1:
-        return parts[0]
-    text = " AND ".join([f"({sql})" for sql, _ in parts])
-    return text, [param for _, params in parts for param in params]
-
-
-def register(counter: CounterColumn) -> None:
-    model, name = counter.model, counter.field.name
-    model._meta.distlock_columns = _own_counters(model) | {name: counter}
-
-
-def counter_of(field: Any) -> CounterColumn | None:
-    """Return a field's counter, if a mixin guards it."""
-    return _own_counters(field.model).get(field.name)
+def counters_of(model: type[models.Model]) -> dict[Any, CounterColumn]:
+    """Return a model's counters by their fields, those that it inherits included."""
+    return getattr(model._meta, "distlock_counters", {})
 
 
 def counter_named(label: str) -> CounterColumn | None:
     """Return the counter that the app's tables call so, unless it is gone."""
     field = named_field(label)
-    return field and counter_of(field)
+    return field and counters_of(field.model).get(field)
 
 
 def all_counters() -> list[CounterColumn]:
-    found = (_own_counters(model).values() for model in apps.get_models())
-    return [counter for counters in found for counter in counters]
+    return [
+        counter
+        for model in apps.get_models()
+        for counter in counters_of(model).values()
+        if counter.model is model
+    ]
 
 
 def counter_databases() -> list[str]:
     """Return the aliases of the databases that routers write any counter to."""
     return sorted({router.db_for_write(counter.model) for counter in all_counters()})
-
-
-def _own_counters(model: type[models.Model]) -> dict[str, CounterColumn]:
-    return getattr(model._meta, "distlock_columns", {})
 
 
 def insert(

@@ -1,13 +1,12 @@
 """``VersionField``, and which of a model's fields are its version and its counters.
 
-A counter is a column that ``StockMixin`` or ``BalanceMixin`` guards. ``saving.guard()``
+A counter is a column that ``StockMixin`` or ``BalanceMixin`` guards. ``preparing.py``
 records both kinds on the model, and the rest of the package asks for them here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 from django.core import checks
 from django.db import models
@@ -108,30 +107,6 @@ class VersionField(BigIntegerField):
         return messages
 
 
-class CounterWrite(NamedTuple):
-    """A counter's value before and after a write. ``old`` is None for a new row."""
-
-    pk: Any
-    old: Any
-    new: Any
-
-
-class CounterObserver(Protocol):
-    """Hears of writes to a counter that do not come from the mixins' own methods."""
-
-    def wants_writes(self) -> bool:
-        """Return whether to call ``written()``, which costs a write two more reads."""
-
-    def written(self, using: str, writes: list[CounterWrite]) -> None:
-        """Record some writes. It runs in their transaction, with the rows locked."""
-
-    def adjust(self, instance: models.Model, amount: Any, using: str) -> None:
-        """Add an amount that an editor typed, or raise as the mixins' methods do."""
-
-
-Counters = Mapping["models.Field[Any, Any]", CounterObserver]
-
-
 def find_version(model: type[models.Model]) -> VersionField | None:
     """Search a model's fields, which ``version_field()`` need not do again."""
     # Not _meta.fields, which a child has cached before its parent's add_to_class().
@@ -141,21 +116,9 @@ def find_version(model: type[models.Model]) -> VersionField | None:
     return next((field for field in versions if not field.is_copy), None)
 
 
-def set_guarded_fields(model: type[models.Model], counters: Counters | None) -> None:
-    """Find a model's version, and record its counters if they are given."""
-    meta: Any = model._meta
-    meta.distlock_version = find_version(model)
-    if counters is not None:
-        meta.distlock_counters = counters
-
-
 def version_field(model: type[models.Model]) -> VersionField | None:
     return getattr(model._meta, "distlock_version", None)
 
 
-def counter_observers(model: type[models.Model]) -> Counters:
-    return getattr(model._meta, "distlock_counters", {})
-
-
 def counter_fields(model: type[models.Model]) -> list[models.Field[Any, Any]]:
-    return list(counter_observers(model))
+    return list(getattr(model._meta, "distlock_counters", ()))

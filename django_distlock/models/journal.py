@@ -1,26 +1,31 @@
 """What follows each change to a counter: its journal entry, and ``counter_changed``.
 
+The mixins' methods know their amounts. For ``save()`` and the bulk methods, the rows
+are read before and after the write, which also covers expressions and defaults.
 The audit, which compares the entries with the columns, is here too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import F, QuerySet
+from django.db.models import F, Model
 from django.utils import timezone
 
 from django_distlock.db.transactions import writing
 from django_distlock.models.amounts import Amount, from_database, subtract
-from django_distlock.models.columns import count_of
-from django_distlock.models.counters import CounterColumn, insert
-from django_distlock.models.fields import CounterWrite
-from django_distlock.models.tables.counters import JournalEntry, ReservedAmount
+from django_distlock.models.counters import CounterColumn, count_of, insert
+from django_distlock.models.memory import keys_of
+from django_distlock.models.tables.counters import (
+    JournalEntry,
+    ReservedAmount,
+    has_reservations,
+)
 from django_distlock.signals import counter_changed
 from django_distlock.utils import batches
 
@@ -77,38 +82,84 @@ def _send(counter: CounterColumn, movements: Sequence[Movement]) -> None:
         )
 
 
-def record_edits(
-    counter: CounterColumn, using: str, writes: list[CounterWrite]
+def is_watched(counter: CounterColumn) -> bool:
+    """Return whether an edit must be recorded, which costs it two more reads."""
+    return counter.journal or is_heard(counter)
+
+
+def lock_values(
+    counter: CounterColumn, using: str, pks: Iterable[Any]
+) -> dict[Any, Amount]:
+    """Lock those of some rows that exist, and return their values."""
+    return {
+        pk: row.value
+        for batch in batches(sorted(pks))
+        for pk, row in counter.read(connections[using], batch, lock=True).items()
+    }
+
+
+@contextmanager
+def recording(
+    counters: Iterable[CounterColumn], using: str, objs: Sequence[Model]
+) -> Iterator[None]:
+    """Record what the block writes to these objects' rows. It needs a transaction."""
+    before = {c: lock_values(c, using, keys_of(c.model, objs)) for c in counters}
+    yield
+    for counter, values in before.items():
+        record_writes(counter, using, values.keys(), values)
+
+
+def record_writes(
+    counter: CounterColumn, using: str, pks: Iterable[Any], before: Mapping[Any, Amount]
 ) -> None:
-    """Record what ``save()`` and the bulk methods have written. The rows are locked."""
+    """Record what was written to some rows. One that is not in ``before`` is new."""
     openings, edits = [], []
-    for pk, old, new in writes:
-        value = from_database(new, counter.field)
-        amount = subtract(value, from_database(old, counter.field))
-        if old is None:
-            openings.append(Movement(pk, amount, value, note="Opening value"))
-        elif amount:
+    for pk, value in lock_values(counter, using, pks).items():
+        if pk not in before:
+            openings.append(Movement(pk, value, value, note="Opening value"))
+        elif amount := subtract(value, before[pk]):
             edits.append(Movement(pk, amount, value, note="Edited"))
     if counter.journal:
-        _disown_old_records(counter, using, [opening.pk for opening in openings])
+        disown(JournalEntry, counter, using, [opening.pk for opening in openings])
     moved = [opening for opening in openings if opening.amount] + edits
     write_entries(counter, connections[using], moved)
     announce(counter, using, edits)
 
 
-def _disown_old_records(counter: CounterColumn, using: str, pks: list[Any]) -> None:
-    """Keep new rows from inheriting the records of deleted ones with their keys."""
-    for batch in batches(list(map(counter.pk.to_object_id, pks))):
-        for table in JournalEntry, ReservedAmount:
-            records = table.objects.using(using).filter(counter=counter.label)
-            old = records.filter(object_id__in=batch)
-            if old.exists():  # On MySQL, even an empty UPDATE may lock a range.
-                old.update(counter=counter.label + DELETED)
+def record_inserts(counter: CounterColumn, using: str, pks: Collection[Any]) -> None:
+    """Call it in the transaction that has inserted some rows."""
+    if has_reservations(using):
+        disown(ReservedAmount, counter, using, pks)
+    if counter.journal:
+        record_writes(counter, using, pks, {})
 
 
-def entries_of(counter: CounterColumn, using: str, pk: Any) -> QuerySet[JournalEntry]:
-    entries = JournalEntry.objects.using(using).order_by("id")
-    return entries.filter(counter=counter.label, object_id=counter.pk.to_object_id(pk))
+def disown(
+    table: type[JournalEntry | ReservedAmount],
+    counter: CounterColumn,
+    using: str,
+    pks: Iterable[Any],
+    *,
+    unless_stored: bool = False,
+) -> None:
+    """Keep new rows from inheriting the records of deleted ones that had their keys.
+
+    With ``unless_stored``, the rows are yet to be inserted, and some may exist already.
+    """
+    name, records = counter.pk.to_object_id, table.objects.using(using)
+    for batch in batches(sorted(pks)):
+        with connections[using].cursor() as cursor:
+            cursor.execute(
+                f"SELECT id, object_id FROM {table._meta.db_table} WHERE counter = %s"
+                f" AND object_id IN ({', '.join(['%s'] * len(batch))})",
+                [counter.label, *map(name, batch)],
+            )
+            found = cursor.fetchall()
+        # The rows are read second, so one that is missing now is gone for certain.
+        stored = lock_values(counter, using, batch) if found and unless_stored else {}
+        keep = set(map(name, stored))
+        for ids in batches([pk for pk, object_id in found if object_id not in keep]):
+            records.filter(pk__in=ids).update(counter=counter.label + DELETED)
 
 
 class Discrepancy(NamedTuple):
@@ -139,12 +190,11 @@ def reconcile(
     counter: CounterColumn, using: str, pks: Sequence[Any], note: str
 ) -> None:
     """Accept some rows' columns as they are, with an entry for each difference."""
-    connection = connections[using]
     for batch in batches(pks):
         with writing(using, counter.model._meta.label):
-            counter.read(connection, batch, lock=True)
+            lock_values(counter, using, batch)
             corrections = [
                 Movement(pk, subtract(value, entries), value, note=note)
                 for pk, value, entries in audit(counter, using, batch)
             ]
-            write_entries(counter, connection, corrections)
+            write_entries(counter, connections[using], corrections)

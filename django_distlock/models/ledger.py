@@ -14,6 +14,7 @@ began in time, since everyone else who wants a row's amounts must first lock the
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -34,12 +35,18 @@ from django_distlock.models.counters import (
     STATEMENT_TIME,
     CounterColumn,
     all_counters,
+    counter_named,
     lock_clause,
     overdue,
 )
 from django_distlock.models.journal import Movement
-from django_distlock.models.tables.counters import JournalEntry, ReservedAmount, UsedKey
-from django_distlock.utils import batches
+from django_distlock.models.tables.counters import (
+    JournalEntry,
+    ReservedAmount,
+    UsedKey,
+    has_reservations,
+)
+from django_distlock.utils import batches, logger
 
 HELD, CONFIRMED, CANCELLED, EXPIRED = "held", "confirmed", "cancelled", "expired"
 #: The most rows that an error message names.
@@ -52,13 +59,6 @@ FIRST_BATCH, BATCH = 50, 1000
 def reservation_model() -> Any:
     """Return ``Reservation``, whose methods need this module."""
     return apps.get_model("django_distlock", "Reservation")
-
-
-def has_reservations(using: str) -> bool:
-    """Return whether a database has the table, which routers may keep it from."""
-    return router.allow_migrate_model(using, ReservedAmount) or (
-        ReservedAmount._meta.db_table in connections[using].introspection.table_names()
-    )
 
 
 @receiver(post_migrate)
@@ -173,7 +173,7 @@ class LockedRows:
     def save(self) -> None:
         counter = self.counter
         changed = {movement.pk: movement.value for movement in self.movements}
-        largest = counter.largest(self.connection)
+        largest = counter.sql(self.connection).largest
         for pk, value in changed.items():
             if value > largest or add(value, largest) < 0:
                 raise ValueError(
@@ -246,3 +246,40 @@ class LockedRows:
                     f" WHERE id IN ({', '.join(['%s'] * len(batch))})",
                     batch,
                 )
+
+
+def sweep(using: str) -> int:
+    """Give back all that has expired in one database. Return how many that ended."""
+    if not has_reservations(using):
+        return 0
+    ended, after = 0, 0
+    expired = overdue(using).order_by("pk")
+    while batch := list(expired.filter(pk__gt=after)[:BATCH]):
+        after, by_counter = batch[-1].pk, defaultdict(list)
+        for reserved in batch:
+            by_counter[reserved.counter.removesuffix(journal.DELETED)].append(reserved)
+        for label, amounts in by_counter.items():
+            if counter := counter_named(label):
+                ended += _sweep_amounts(counter, using, amounts)
+    # A sale does not wait to mark a reservation that someone else has locked.
+    reservations = reservation_model().objects.using(using)
+    late = reservations.filter(state=HELD, expires__lte=STATEMENT_TIME)
+    for pks in batches(list(late.values_list("pk", flat=True))):
+        with writing(using, "the reservations"):
+            ended += mark_expired(reservations.filter(pk__in=pks))
+    return ended
+
+
+def _sweep_amounts(
+    counter: CounterColumn, using: str, amounts: list[ReservedAmount]
+) -> int:
+    pks = {counter.pk.from_object_id(each.object_id) for each in amounts}
+    expired = overdue(using).filter(pk__in=[each.pk for each in amounts])
+    try:
+        with locking(counter, using, pks) as rows:
+            return rows.take_back(list(locked(expired, wait=False)))
+    except ValueError as error:  # A row is too full, which must not hold up the rest.
+        if len(amounts) > 1:
+            return sum(_sweep_amounts(counter, using, [each]) for each in amounts)
+        logger.warning("An expired reservation cannot be given back. %s", error)
+        return 0

@@ -10,9 +10,10 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 from typing import Any
+from uuid import uuid4
 
 from django.db import connections
 from django.db.models import Field, Model, QuerySet
@@ -37,6 +38,8 @@ COUNTS = "distlock_counts"
 REVERTED = "distlock_reverted"
 #: In ``notes()``: an ``_UncommittedRead``, if the version that was read may be undone.
 UNCOMMITTED_READ = "distlock_uncommitted_read"
+#: In ``notes()``: the random primary key that a new instance was given by default.
+RANDOM_KEY = "distlock_random_key"
 
 #: What JSON and array fields hold, and code may edit in place.
 MUTABLE = {dict, list}
@@ -135,13 +138,13 @@ class _Checkpoint:
 
     NOTES = COUNTS, ADJUSTMENTS, ASSIGNED_VERSION, REVERTED, UNCOMMITTED_READ
 
-    def __init__(self, instance: Model) -> None:
+    def __init__(self, instance: Model, others: Iterable[str]) -> None:
         model, values, known = type(instance), vars(instance), notes(instance)
         self._instance = weakref.ref(instance)
         self._adding = instance._state.adding
         self._notes = {key: known[key] for key in self.NOTES if key in known}
         fields = version_field(model), *counter_fields(model)
-        self._names = [field.attname for field in fields if field]
+        self._names = [*(field.attname for field in fields if field), *others]
         self._values = {name: values[name] for name in self._names if name in values}
 
     def restore(self) -> None:
@@ -155,9 +158,12 @@ class _Checkpoint:
             instance._state.adding = self._adding
 
 
-def restore_on_rollback(instance: Model, using: str) -> UndoLog | None:
+def restore_on_rollback(
+    instance: Model, using: str, others: Iterable[str] = ()
+) -> UndoLog | None:
     """Call it before changing what an instance knows of its row.
 
+    ``others`` names attributes to put back besides its version and its counters.
     Return the open transaction's log, or None in autocommit.
     """
     if (connection := connections[using]).get_autocommit():
@@ -165,7 +171,7 @@ def restore_on_rollback(instance: Model, using: str) -> UndoLog | None:
     log = undo_log(connection)
     # Keyed by its state, since instances of one row are equal to each other.
     if instance._state not in log.current.restorers:
-        log.current.restorers[instance._state] = _Checkpoint(instance).restore
+        log.current.restorers[instance._state] = _Checkpoint(instance, others).restore
     return log
 
 
@@ -231,8 +237,8 @@ def diagnose(instance: Model, using: str, expected: Expected) -> VersionConflict
     connection = connections[using]
     if connection.vendor == "mysql" and connection.in_atomic_block:
         rows = for_update(rows)  # A plain read could be answered from an old snapshot.
-    row = rows.filter(pk=key_in(table, instance))
-    found = row.values(*(field.attname for field in expected)).first()
+    row = rows.filter(pk=key_in(table, instance)).order_by()
+    found = next(iter(row.values(*(field.attname for field in expected))), None)
     return conflict(instance, using, expected, found)
 
 
@@ -241,6 +247,29 @@ def key_in(table: type[Model], instance: Model) -> Any:
     pk = table._meta.pk
     value = getattr(instance, pk.attname)
     return value if table._meta.is_composite_pk else pk.to_python(value)
+
+
+def keys_of(table: type[Model], objs: Iterable[Model]) -> set[Any]:
+    """Return those of some objects' keys in one of their tables that are known."""
+    name = table._meta.pk.attname
+    known = (obj for obj in objs if not is_expression(getattr(obj, name)))
+    return {key_in(table, obj) for obj in known} - {None}
+
+
+def note_random_key(
+    instance: Model, table: type[Model], given: Collection[str]
+) -> None:
+    """Call it for a new instance, with the names of the values that it was given."""
+    pk = table._meta.pk
+    if pk.default is uuid4 and "pk" not in given and pk.attname not in given:
+        notes(instance)[RANDOM_KEY] = vars(instance).get(pk.attname)
+
+
+def may_reuse_key(instance: Model, table: type[Model]) -> bool:
+    """Return whether an instance about to be inserted may have a deleted row's key."""
+    key = getattr(instance, table._meta.pk.attname)
+    random_key = notes(instance).pop(RANDOM_KEY, None)  # It is new only this once.
+    return not (key is None or is_expression(key) or key == random_key)
 
 
 def conflict(

@@ -1,7 +1,8 @@
-"""Abstract models that bring a stock or a balance.
+"""The abstract models that bring a version, a stock or a balance.
 
-The two differ only in their words. Each method passes its arguments on to
-``applying.py``, where there is one mechanism for all of them.
+The last two differ only in their words. Each method passes its arguments on to
+``applying.py``, where there is one mechanism for all of them. ``preparing.py`` sets up
+each model that inherits from one of these.
 """
 
 from __future__ import annotations
@@ -11,38 +12,22 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from asgiref.sync import sync_to_async
-from django.core.exceptions import ImproperlyConfigured
-from django.db import models, router
-from django.db.models.signals import class_prepared
-from django.dispatch import receiver
+from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.compat.counters import allow_negative
-from django_distlock.exceptions import InsufficientFunds, InsufficientStock
-from django_distlock.models import journal
-from django_distlock.models.amounts import (
-    Amount,
-    AmountLike,
-    from_database,
-    negate,
-    total,
-)
+from django_distlock.models.amounts import AmountLike, from_database, negate, total
 from django_distlock.models.applying import change_row, change_rows
-from django_distlock.models.changes import DEFAULT_TTL, ChangeOptions, Kind
-from django_distlock.models.columns import Floor, guard_column, validate_floor
-from django_distlock.models.counters import (
-    CounterColumn,
-    counter_of,
-    register,
-)
-from django_distlock.models.fields import CounterWrite, counter_fields
+from django_distlock.models.changes import DEFAULT_TTL, ChangeOptions
+from django_distlock.models.counters import CounterColumn, Floor, at_least, counters_of
+from django_distlock.models.fields import VersionField
+from django_distlock.models.querysets import LockingManager
 from django_distlock.models.reservations import Reservation, alters_data
-from django_distlock.models.saving import GuardedModel, guard
+from django_distlock.models.saving import GuardedModel, database_for
 from django_distlock.models.tables.counters import JournalEntry
 from django_distlock.utils.durations import Duration
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 #: Rows, or their primary keys, each with an amount.
 Basket = Mapping[Any, AmountLike]
@@ -55,7 +40,7 @@ def _pairs(basket: Basket) -> list[tuple[Any, Any]]:
 
 
 def _available(counter: CounterColumn, instance: models.Model) -> Any:
-    using = router.db_for_write(type(instance), instance=instance)
+    using = database_for(instance)
     row = counter.rows(using).filter(pk=counter.pk.of(instance))
     currency = counter.currency.name if counter.currency else models.Value("")
     free, code = row.values_list(counter.available(), currency).get()
@@ -70,12 +55,27 @@ def _available(counter: CounterColumn, instance: models.Model) -> Any:
 def _entries(
     counter: CounterColumn, row: models.Model
 ) -> models.QuerySet[JournalEntry]:
-    using = router.db_for_write(type(row), instance=row)
-    return journal.entries_of(counter, using, counter.pk.of(row))
+    entries = JournalEntry.objects.using(database_for(row)).order_by("id")
+    object_id = counter.pk.to_object_id(counter.pk.of(row))
+    return entries.filter(counter=counter.label, object_id=object_id)
+
+
+class VersionedMixin(GuardedModel):
+    """A ``version`` that makes a stale ``save()`` or ``delete()`` raise."""
+
+    version = VersionField(_("version"))
+
+    if TYPE_CHECKING:
+        # Not a real manager, which would hide those that the model gets elsewhere.
+        objects: ClassVar[LockingManager[Self]]
+    else:
+
+        class Meta:
+            abstract = True
 
 
 class Counted(GuardedModel):
-    """What the two mixins share."""
+    """What ``StockMixin`` and ``BalanceMixin`` share."""
 
     if not TYPE_CHECKING:
 
@@ -91,9 +91,20 @@ class Counted(GuardedModel):
                 setattr(cls, usual, None)  # Django's way to drop an inherited field.
 
     def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
-        for counter in map(counter_of, counter_fields(type(self))):
-            if counter and counter.floor_varies:
-                validate_floor(self, counter.field, counter.floor, exclude or ())
+        """Check a computed floor even if a form has only some of its fields."""
+        for field, counter in counters_of(type(self)).items():
+            if not counter.floor_varies:
+                continue
+            condition = at_least(field, counter.floor)
+            if not models.Q(condition).referenced_base_fields <= set(exclude or ()):
+                problem = _("This would leave the %(name)s below its limit.")
+                check = models.CheckConstraint(
+                    condition=condition,
+                    name=field.verbose_name,
+                    violation_error_code="below_floor",
+                    violation_error_message=problem,
+                )
+                check.validate(field.model, self, using=database_for(self))
         super().validate_constraints(exclude)
 
 
@@ -350,60 +361,3 @@ class AvailableBalance(_Available):
     """``available_balance()`` for each row of a queryset."""
 
     attribute = "_balance"
-
-
-class _EditObserver:
-    """Hears from ``saving.py`` of new rows, and of counts that were edited."""
-
-    def __init__(self, counter: CounterColumn) -> None:
-        self.counter = counter
-
-    def wants_writes(self) -> bool:
-        return self.counter.journal or journal.is_heard(self.counter)
-
-    def written(self, using: str, writes: list[CounterWrite]) -> None:
-        journal.record_edits(self.counter, using, writes)
-
-    def adjust(self, instance: models.Model, amount: Amount, using: str) -> None:
-        """Add or remove what an editor typed in a form."""
-        kind: Kind = "add" if amount > 0 else "take"
-        size = amount if amount > 0 else negate(amount)
-        change_row(instance, self.counter, kind, size, using=using, note="Adjusted")
-
-
-@receiver(class_prepared)
-def _prepare_counters(sender: Any, **kwargs: Any) -> None:
-    counters = []
-    for mixin, word, error in (
-        (StockMixin, "stock", InsufficientStock),
-        (BalanceMixin, "balance", InsufficientFunds),
-    ):
-        if issubclass(sender, mixin):
-            counters.append(counter := _counter_for(sender, word, error))
-            setattr(sender, f"_{word}", counter)
-    if counters:
-        guard(sender, {each.field: _EditObserver(each) for each in counters})
-
-
-def _counter_for(model: Any, word: str, error: Any) -> CounterColumn:
-    """Set up a model's counter, or return the one that it inherits."""
-    field = model._meta.get_field(getattr(model, f"{word}_field"))
-    settings = f"{word}_floor", f"{word}_journal"
-    floor, journalled = (getattr(model, setting) for setting in settings)
-    if field.model is not model:
-        if (counter := counter_of(field)) is None:
-            raise ImproperlyConfigured(f"Put the mixin on the model that has {field}.")
-        for setting in settings:
-            if getattr(model, setting) != getattr(field.model, setting):
-                raise ImproperlyConfigured(
-                    f"Set {setting} on the model that has {field}."
-                )
-        return counter
-    if not isinstance(journalled, bool):
-        raise ImproperlyConfigured(f"{model._meta.label}.{settings[1]} must be a bool.")
-    usual_stock: Any = StockMixin._meta.get_field("stock")
-    if floor != 0 and field.creation_counter == usual_stock.creation_counter:
-        allow_negative(field)
-    floor = guard_column(field, floor, settings[0])
-    register(counter := CounterColumn(field, error, floor, journalled))
-    return counter

@@ -65,8 +65,9 @@ class PrimaryKey:
     def columns(self, connection: BaseDatabaseWrapper) -> str:
         return ", ".join(connection.ops.quote_name(f.column) for f in self.fields)
 
+    @cached_property
     def placeholder(self) -> str:
-        """Return the SQL for one key, to be filled by ``params()``."""
+        """The SQL for one key, to be filled by ``params()``."""
         return f"({', '.join(['%s'] * len(self.fields))})" if self.composite else "%s"
 
     def params(self, pk: Any, connection: BaseDatabaseWrapper) -> list[Any]:

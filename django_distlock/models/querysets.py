@@ -1,4 +1,4 @@
-"""``LockingQuerySet``: the methods that lock rows, and the guarded bulk writes.
+"""``LockingQuerySet`` and ``LockingManager``: row locks, and guarded bulk writes.
 
 ``strategies`` does the locking, and ``bulk`` the guarding.
 """
@@ -8,16 +8,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from asgiref.sync import sync_to_async
-from django.db import models
+from django.db import models, router, transaction
 from django.db.models import Q, QuerySet
 
 from django_distlock.compat import querysets as private
+from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
 from django_distlock.locks.options import Timeout, Unset
 from django_distlock.models import bulk, strategies
+from django_distlock.models.bulk import bump, follow_bump
 from django_distlock.models.fields import counter_fields, version_field
 from django_distlock.models.rows import Selection, in_key_order
 from django_distlock.models.strategies import OPTIMISTIC, PESSIMISTIC
@@ -26,7 +29,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 M = TypeVar("M", bound=models.Model)
-T = TypeVar("T")
 
 #: ``modify()`` queues for the row after some optimistic tries, so as not to starve.
 OPTIMISTIC_TRIES, TRIES = 3, 12
@@ -34,21 +36,23 @@ OPTIMISTIC_TRIES, TRIES = 3, 12
 STRATEGY = "distlock_strategy"
 
 
-class _SyncBlock(Generic[T]):
-    """A context manager that tells async code what to use instead."""
+class _Block:
+    """What ``locked()`` and ``locked_all()`` return. It refuses ``async with``."""
 
-    def __init__(self, block: AbstractContextManager[T], method: str) -> None:
-        self._block, self._method = block, method
+    def __init__(self, block: AbstractContextManager[list[Any]], single: bool) -> None:
+        self._block, self._single = block, single
 
-    def __enter__(self) -> T:
-        return self._block.__enter__()
+    def __enter__(self) -> Any:
+        found = self._block.__enter__()
+        return found[0] if self._single else found
 
     def __exit__(self, *error: Any) -> bool | None:
         return self._block.__exit__(*error)
 
     async def __aenter__(self) -> NoReturn:
+        method = "locked" if self._single else "locked_all"
         raise TypeError(
-            f"{self._method}() opens a transaction, which Django cannot do in async"
+            f"{method}() opens a transaction, which Django cannot do in async"
             " code. Use `await Model.objects.amodify(change, ...)`, or put the `with`"
             " block in a function and call that through sync_to_async()."
         )
@@ -78,8 +82,7 @@ class LockingQuerySet(models.QuerySet[M]):
             shared=shared,
             pk=lookups.get("pk", lookups.get(self.model._meta.pk.attname)),
         )
-        block = self._holding(selection, strategy, timeout, bump_version)
-        return _SyncBlock(block, "locked")
+        return self._block(selection, strategy, timeout, bump_version)
 
     def locked_all(
         self,
@@ -98,8 +101,7 @@ class LockingQuerySet(models.QuerySet[M]):
         if not private.needs_its_order(rows):
             rows = in_key_order(rows)
         selection = Selection(rows, shared=shared, skip_locked=skip_locked)
-        block = self._holding(selection, strategy, timeout, bump_version)
-        return _SyncBlock(block, "locked_all")
+        return self._block(selection, strategy, timeout, bump_version)
 
     def modify(
         self,
@@ -214,33 +216,37 @@ class LockingQuerySet(models.QuerySet[M]):
     def _on_primary(self) -> Self:
         return private.use_primary(self.all())
 
+    def _block(
+        self, selection: Selection, asked: str | None, timeout: Timeout, bumping: bool
+    ) -> _Block:
+        strategy = self._strategy(asked)
+        block = strategies.hold(selection, strategy, timeout)
+        if bumping:
+            block = self._bumping(block, selection.using, strategy)
+        return _Block(block, selection.single)
+
     @contextmanager
-    def _holding(
-        self, selection: Selection, asked: str | None, timeout: Timeout, bump: bool
-    ) -> Iterator[Any]:
-        """Yield the locked rows. With ``bump``, raise the versions of the unsaved."""
-        strategy, version = self._strategy(asked), version_field(self.model)
-        if bump and not version:
+    def _bumping(
+        self, block: AbstractContextManager[list[M]], using: str, strategy: str
+    ) -> Iterator[list[M]]:
+        """Raise the versions of those rows that the block does not save."""
+        if not (version := version_field(self.model)):
             raise ValueError(
                 f"bump_version needs a VersionField on {self.model._meta.label}."
             )
-        with strategies.hold(selection, strategy, timeout) as found:
-            if not (bump and version):
-                yield found[0] if selection.single else found
-                return
+        with block as found:
             before = [(row, getattr(row, version.attname)) for row in found]
-            yield found[0] if selection.single else found
+            yield found
             unsaved = [
                 row
                 for row, seen in before
                 if row.pk is not None and getattr(row, version.attname) == seen
             ]
-            using = selection.using
             if strategy == OPTIMISTIC:  # The rows are not locked, so check them too.
                 everything: QuerySet[M] = LockingQuerySet(self.model, using=using)
                 everything.bulk_update(unsaved, [version.name])
             else:
-                bulk.bump(unsaved, version, using)
+                bump(unsaved, version, using)
 
 
 def _with_version(rows: private.Rows) -> private.Rows:
@@ -248,3 +254,89 @@ def _with_version(rows: private.Rows) -> private.Rows:
     if version := version_field(rows.model):
         private.also_load(rows, version.name)
     return rows
+
+
+if TYPE_CHECKING:
+    # What from_queryset() makes, spelled out for type checkers.
+    class _Manager(models.Manager[M]):
+        def locked(
+            self,
+            *conditions: Q,
+            strategy: str | None = ...,
+            timeout: Timeout = ...,
+            shared: bool = ...,
+            bump_version: bool = ...,
+            **lookups: Any,
+        ) -> AbstractContextManager[M]: ...
+        def locked_all(
+            self,
+            *,
+            strategy: str | None = ...,
+            timeout: Timeout = ...,
+            shared: bool = ...,
+            bump_version: bool = ...,
+            skip_locked: bool = ...,
+        ) -> AbstractContextManager[list[M]]: ...
+        def modify(
+            self, change: Callable[[M], object], /, *conditions: Q, **options: Any
+        ) -> M: ...
+        async def amodify(
+            self, change: Callable[[M], object], /, *conditions: Q, **options: Any
+        ) -> M: ...
+        def select_for_share(
+            self, nowait: bool = ..., skip_locked: bool = ..., of: Sequence[str] = ...
+        ) -> LockingQuerySet[M]: ...
+        def all(self) -> LockingQuerySet[M]: ...
+        def filter(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
+        def exclude(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
+        def order_by(self, *fields: Any) -> LockingQuerySet[M]: ...
+        def select_related(self, *fields: Any) -> LockingQuerySet[M]: ...
+        def using(self, alias: str | None) -> LockingQuerySet[M]: ...
+
+else:
+    _Manager = models.Manager.from_queryset(LockingQuerySet)
+
+
+class LockingManager(_Manager[M]):
+    """Has the methods of ``LockingQuerySet``, and a strategy for them."""
+
+    strategy: str | None = None
+
+    def __init__(self, strategy: str | None = None) -> None:
+        super().__init__()
+        self.strategy = strategy
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # Django makes a relation's manager by subclassing the model's default one.
+        super().__init_subclass__(**kwargs)
+        if has_bulk_add(cls):
+            cls.add = _raising_versions(cls.add)  # type: ignore[attr-defined]
+
+    def get_queryset(self) -> Any:
+        rows = super().get_queryset()
+        # A related manager is made without the default one's arguments.
+        usual = self.model._default_manager if hasattr(self, "instance") else self
+        if strategy := getattr(usual, "strategy", None):
+            private.query_notes(rows)[STRATEGY] = strategy
+        return rows
+
+
+def _raising_versions(add: Callable[..., None]) -> Callable[..., None]:
+    """Make a reverse foreign key's ``add()`` raise versions, as ``update()`` does."""
+
+    @wraps(add)
+    def adding(manager: Any, *objs: Any, bulk: bool = True) -> None:
+        model = manager.model
+        if not (bulk and (version := version_field(model))):
+            add(manager, *objs, bulk=bulk)
+            return
+        using = router.db_for_write(model, instance=manager.instance)
+        with transaction.atomic(using):
+            add(manager, *objs)
+            # It updates through the base manager, which raises versions only if ours.
+            if isinstance(model._base_manager, LockingManager):
+                follow_bump(objs, version, using)
+            else:
+                bump(objs, version, using)
+
+    return adding

@@ -7,8 +7,6 @@ would end one locks its row first. ``ledger.py`` has the order of all locks.
 from __future__ import annotations
 
 import json
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -20,25 +18,21 @@ from django.utils.translation import gettext_lazy as _
 
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.db.transactions import writing
-from django_distlock.db.undo import undo_log
 from django_distlock.exceptions import ReservationEnded
-from django_distlock.models import ledger
+from django_distlock.models import ledger, shortcuts
 from django_distlock.models.amounts import Amount, AmountLike, from_database, total
 from django_distlock.models.applying import show
 from django_distlock.models.changes import clean_note, clean_ttl, to_json
 from django_distlock.models.counters import (
-    STATEMENT_TIME,
     CounterColumn,
     counter_databases,
     counter_named,
     database_of,
     lock_clause,
-    overdue,
     statement_time,
 )
-from django_distlock.models.journal import DELETED
 from django_distlock.models.ledger import CANCELLED, CONFIRMED, EXPIRED, HELD, locking
-from django_distlock.models.shortcuts import RESERVED
+from django_distlock.models.memory import restore_on_rollback
 from django_distlock.models.tables.counters import (
     ClockField,
     ExactTextField,
@@ -47,14 +41,16 @@ from django_distlock.models.tables.counters import (
     to_datetime,
     to_microseconds,
 )
-from django_distlock.utils import batches, logger
+from django_distlock.utils import batches
 from django_distlock.utils.durations import Duration
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-
 F = TypeVar("F", bound=Callable[..., Any])
+
+#: The attributes of a reservation that a rollback puts back.
+CHANGING = "id", "state", "outcome", "expires"
 
 
 def alters_data(method: F) -> F:
@@ -96,7 +92,7 @@ class ReservationQuerySet(models.QuerySet["Reservation"]):
     @alters_data
     def sweep(self) -> int:
         """Give back all that has expired. Return how many reservations that ended."""
-        return sum(map(_sweep, [self._db] if self._db else counter_databases()))
+        return sum(map(ledger.sweep, [self._db] if self._db else counter_databases()))
 
     @alters_data
     async def asweep(self) -> int:
@@ -113,42 +109,6 @@ class ReservationQuerySet(models.QuerySet["Reservation"]):
                 held = copies.filter(reservation__in=[pk for (pk,) in batch])
                 held.update(expires=kwargs["expires"])
             return super().update(**kwargs)
-
-
-def _sweep(using: str) -> int:
-    if not ledger.has_reservations(using):
-        return 0
-    ended, after = 0, 0
-    expired = overdue(using).order_by("pk")
-    while batch := list(expired.filter(pk__gt=after)[: ledger.BATCH]):
-        after, by_counter = batch[-1].pk, defaultdict(list)
-        for reserved in batch:
-            by_counter[reserved.counter.removesuffix(DELETED)].append(reserved)
-        for label, amounts in by_counter.items():
-            if counter := counter_named(label):
-                ended += _sweep_amounts(counter, using, amounts)
-    # A sale does not wait to mark a reservation that someone else has locked.
-    reservations = Reservation.objects.using(using)
-    late = reservations.filter(state=HELD, expires__lte=STATEMENT_TIME)
-    for pks in batches(list(late.values_list("pk", flat=True))):
-        with writing(using, "the reservations"):
-            ended += ledger.mark_expired(reservations.filter(pk__in=pks))
-    return ended
-
-
-def _sweep_amounts(
-    counter: CounterColumn, using: str, amounts: list[ReservedAmount]
-) -> int:
-    pks = {counter.pk.from_object_id(each.object_id) for each in amounts}
-    expired = overdue(using).filter(pk__in=[each.pk for each in amounts])
-    try:
-        with locking(counter, using, pks) as rows:
-            return rows.take_back(list(ledger.locked(expired, wait=False)))
-    except ValueError as error:  # A row is too full, which must not hold up the rest.
-        if len(amounts) > 1:
-            return sum(_sweep_amounts(counter, using, [each]) for each in amounts)
-        logger.warning("An expired reservation cannot be given back. %s", error)
-        return 0
 
 
 class _Stored(NamedTuple):
@@ -210,7 +170,9 @@ class Reservation(models.Model):
         names = [field.attname for field in cls._meta.concrete_fields]
         reservation = cls.from_db(using, names, [values[name] for name in names])
         # After a rollback, SQLite gives the same id to someone else's reservation.
-        _restore_on_rollback(reservation, pk=None)
+        reservation.pk = None
+        restore_on_rollback(reservation, using, CHANGING)
+        reservation.pk = values["id"]
         return reservation
 
     @property
@@ -370,23 +332,12 @@ class Reservation(models.Model):
         return {pk: part for pk, part in parts.items() if part}
 
     def _confirm_in_one_statement(self) -> bool:
-        """On PostgreSQL, confirm a reservation of one row if nothing is in the way."""
-        connection, table = connections[self.database], self._meta.db_table
-        if connection.vendor != "postgresql" or len(json.loads(self.reserved)) > 1:
-            return False
-        with connection.cursor() as cursor:
-            # The "||" keeps the planner off the index of all that are held. It gives up
-            # if it has waited for an extension: to go on then could deadlock.
-            cursor.execute(
-                f"WITH sold AS (DELETE FROM {RESERVED} WHERE reservation_id = %s AND"
-                f" EXISTS (SELECT FROM {table} WHERE id = %s AND state || '' = '{HELD}'"
-                " AND expires IS NOT DISTINCT FROM %s AND coalesce(expires >"
-                f" {NOW['postgresql']}, true) FOR NO KEY UPDATE) RETURNING 1)"
-                f" UPDATE {table} SET state = '{CONFIRMED}'"
-                " WHERE id = %s AND EXISTS (SELECT FROM sold)",
-                [self.pk, self.pk, to_microseconds(self.expires), self.pk],
-            )
-            return bool(cursor.rowcount)
+        connection = connections[self.database]
+        return (
+            connection.vendor == "postgresql"
+            and len(json.loads(self.reserved)) == 1
+            and shortcuts.confirm(connection, self.pk, to_microseconds(self.expires))
+        )
 
     def _lock(self, *, giving_back: bool = False) -> _Stored:
         """Lock the reservation and its amounts, and mark it if it has expired.
@@ -420,7 +371,7 @@ class Reservation(models.Model):
             )
 
     def _became(self, state: str, outcome: str = "") -> None:
-        _restore_on_rollback(self, self.pk)
+        restore_on_rollback(self, self.database, CHANGING)
         self.state, self.outcome = state, outcome
 
     def _ended(self, attempt: str) -> ReservationEnded:
@@ -430,17 +381,3 @@ class Reservation(models.Model):
             key=self.key,
             state=self.state,
         )
-
-
-def _restore_on_rollback(reservation: Reservation, pk: int | None) -> None:
-    """Have a rollback put the instance back as it is now, with this primary key."""
-    if (connection := connections[reservation.database]).autocommit:
-        return
-    before = {n: getattr(reservation, n) for n in ("state", "outcome", "expires")}
-    reference = weakref.ref(reservation)
-
-    def restore() -> None:
-        if (instance := reference()) is not None:
-            vars(instance).update(before, id=pk)
-
-    undo_log(connection).current.restorers.setdefault(reservation._state, restore)

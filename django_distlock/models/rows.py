@@ -121,7 +121,7 @@ class Selection:
         """
         if self.pk is not None or self.options.skip_locked:
             return None
-        if not (self.connection.get_autocommit() and self._has_mysql_snapshot()):
+        if not (self._has_mysql_snapshot() and self.connection.get_autocommit()):
             return None
         return None if private.reads_only_its_rows(self.rows) else self.keys()
 

@@ -1,47 +1,51 @@
 """``GuardedModel``, whose ``save()`` and ``delete()`` refuse a stale copy of a row.
 
-Every model with a version or a counter inherits from it, and is passed to ``guard()``.
-The steps of a save are in ``steps``.
+Every model with a version or a counter inherits from it. Its save is Django's own, with
+one change: the UPDATE also requires the version that the instance read, and raises it.
+If that finds no row, the save raises ``VersionConflict``. Django calls back into
+``Save`` for each table and each statement, through ``compat/models.py``.
 """
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from django.core.exceptions import ValidationError
-from django.db import transaction
+from django.db import connections, router, transaction
 from django.db.models import F, Field, Model, QuerySet
-from django.db.models.signals import class_prepared
-from django.dispatch import receiver
-from django.utils.translation import gettext as _
 
 from django_distlock.compat import models as private
-from django_distlock.compat.models import notes
-from django_distlock.compat.saving import SteppedModel
+from django_distlock.compat.models import (
+    BYPASSED,
+    SAVE,
+    Assignments,
+    SteppedModel,
+    Update,
+    notes,
+)
+from django_distlock.compat.packages import is_from_history
+from django_distlock.compat.querysets import where_equal
+from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
 from django_distlock.db.waits import snapshot_conflicts
-from django_distlock.exceptions import Insufficient
-from django_distlock.forms import ADJUSTMENTS, as_count_field, check_compared
-from django_distlock.models import bulk, memory
+from django_distlock.forms import ADJUSTMENTS
+from django_distlock.models import bulk, journal, memory
+from django_distlock.models.amounts import Amount, negate
+from django_distlock.models.applying import change_row
+from django_distlock.models.counters import CounterColumn, counters_of
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
     LATE_VERSION,
-    Counters,
     counter_fields,
-    counter_observers,
-    find_version,
-    set_guarded_fields,
-    version_added,
     version_field,
 )
-from django_distlock.models.managers import add_locking
-from django_distlock.models.memory import Expected, key_in
-from django_distlock.models.steps import GIVEN, Save, database_of
+from django_distlock.models.memory import REVERTED, Expected, key_in
+from django_distlock.models.rows import read_locked
 
+#: In ``notes()``: the fields that an instance of a child model was constructed with.
+GIVEN = "distlock_given"
 #: In ``notes()``: the database on which a running ``delete()`` has checked the row.
 DELETING = "distlock_deleting"
 
@@ -56,9 +60,12 @@ class GuardedModel(SteppedModel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if counters := getattr(self._meta, "distlock_counters", None):
+        if counters := self._meta.distlock_counters:  # type: ignore[attr-defined]
             memory.remember_counts(self, counters)
-        if args and logs_with_writes:  # Django passes a loaded row by position.
+        if not args:
+            for counter in counters.values():
+                memory.note_random_key(self, counter.model, kwargs)
+        elif logs_with_writes:  # Django passes a loaded row by position.
             memory.note_read(self)
         if kwargs and self._meta.parents:
             notes(self)[GIVEN] = list(kwargs)
@@ -67,12 +74,12 @@ class GuardedModel(SteppedModel):
         if kwargs.get("raw"):
             super().save_base(*args, **kwargs)
             return
-        save = Save(self, kwargs.get("using") or database_of(self))
+        save = Save(self, kwargs.get("using") or database_for(self))
         with bulk.saving(self):
             save.run(partial(super().save_base, *args, **kwargs))
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
-        with _deleting(self, *args, **kwargs):
+        with deleting(self, *args, **kwargs):
             return super().delete(*args, **kwargs)
 
     def refresh_from_db(
@@ -107,14 +114,14 @@ class GuardedModel(SteppedModel):
 
 
 @contextmanager
-def _deleting(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+def deleting(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """Lock the row of a ``delete()`` with these arguments, or raise if it is stale."""
     version = version_field(type(instance))
     if version is None or instance.pk is None:
         yield
         return
     using = kwargs.get("using", next(iter(args), None))
-    using = using if isinstance(using, str) else database_of(instance)
+    using = using if isinstance(using, str) else database_for(instance)
     if notes(instance).get(DELETING) == using:  # An override has called super().
         yield
         return
@@ -147,55 +154,215 @@ def _not_an_assignment(instance: Model) -> Iterator[None]:
         notes(instance)[ASSIGNED_VERSION] = assigned
 
 
-def guard(model: type[Model], counters: Counters | None = None) -> None:
-    """Protect a model's version, and these counters, in its saves and its managers."""
-    set_guarded_fields(model, counters)
-    if not issubclass(model, GuardedModel):  # It declares a VersionField of its own.
-        private.add_base(model, GuardedModel)
-    if not private.is_historical(model):  # A data migration's update() stays plain.
-        private.extend_managers(model, add_locking)
-    if version_field(model):
-        # A model's own save() may update its row afterwards, and its own delete() may
-        # do things that cannot be undone, or never call ours.
-        private.around_override(model, Model.save, bulk.saving)
-        private.around_override(model, GuardedModel.delete, _deleting)
-    for field in counters or ():
-        if field.model is model:
-            _adapt_counter(field)
+def database_for(instance: Model) -> str:
+    return router.db_for_write(type(instance), instance=instance)
 
 
-def _adapt_counter(field: Field[Any, Any]) -> None:
-    """Change the user's field in place: another class would mean a migration."""
+class _Stale(Exception):
+    """Leaves Django's save, so that the conflict is explained outside of it."""
 
-    def check_form_data(row: Model, name: str, value: object) -> None:
-        check_compared(row, name, value)
-        if amount := notes(row).get(ADJUSTMENTS, {}).get(name):
-            _try_adjustment(row, field, amount)
-
-    private.hook_forms(field, as_count_field, check_form_data)
-    private.after_batch_load(field, lambda row: memory.remember_counts(row, [field]))
+    def __init__(self, expected: Expected) -> None:
+        self.expected = expected
 
 
-def _try_adjustment(row: Model, field: Field[Any, Any], amount: Any) -> None:
-    """Make a change and roll it back, so that a form can say why it would fail."""
-    using = database_of(row)
-    try:
-        with transaction.atomic(using):
-            counter_observers(type(row))[field].adjust(copy.copy(row), amount, using)
-            transaction.set_rollback(True, using)
-    except Insufficient as error:
-        problem = _("At most %(available)s can be removed.")
-        facts = {"available": error.available}
-        refusal = ValidationError(problem, "insufficient", facts)
-        raise ValidationError({field.name: refusal}) from None
-    except ValueError as error:
-        raise ValidationError({field.name: str(error)}) from None
+class Save:
+    """One call of ``save()``, which writes each of the model's tables in turn."""
+
+    def __init__(self, instance: Model, using: str) -> None:
+        self.instance, self.using = instance, using
+        state = instance._state
+        # save(using=...) may copy a row to a database that does not have it yet.
+        copying = using != state.db and using != database_for(instance)
+        #: Whether the row may not exist yet.
+        self.new = state.adding or copying or instance.pk is None
+        #: Whether the instance's counts were read from the row that it saves.
+        self.was_read = not self.new
+        #: A revert replaces whatever version there is, but never a count.
+        self.reverting = is_from_history(instance) and REVERTED not in notes(instance)
+        self.version = version_field(type(instance))
+        self.counters = counters_of(type(instance))
+        #: How far Django has called back. A save that skips a hook is not checked.
+        self.last_statement, self.wrote_a_table = "", False
+
+    def run(self, save_base: Callable[[], None]) -> None:
+        """Call Django's ``save_base``, which sends signals and writes the tables."""
+        instance, using = self.instance, self.using
+        parents = instance._meta.concrete_model._meta.parents  # type: ignore[union-attr]
+        known = notes(instance)
+        if self.version and not self.new:
+            memory.seen_version(instance, self.version)  # Raises if it was deferred.
+            memory.check_rolled_back_read(instance, self.version, using)
+        outer, known[SAVE] = known.get(SAVE), self  # A receiver may save it again.
+        adjusting = ADJUSTMENTS in known and any(known[ADJUSTMENTS].values())
+        several_steps = parents or self.reverting or adjusting
+        try:
+            with self._transaction() if several_steps else nullcontext():
+                log = memory.restore_on_rollback(instance, using)
+                if log and self.version:
+                    log.note_write(self.version.model)
+                if self.reverting:
+                    self._read_guarded_fields()
+                elif self.new:
+                    self._read_parents(parents)
+                save_base()
+        except _Stale as stale:
+            if connections[using].in_atomic_block:
+                # Django assumes the worst of any error, but nothing was written.
+                transaction.set_rollback(False, using)
+            raise memory.diagnose(instance, using, stale.expected) from None
+        finally:
+            known[SAVE] = outer
+        if not self.wrote_a_table:
+            raise RuntimeError(BYPASSED.format("_save_table"))
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A receiver may pickle the instance, to cache it.
+
+    def _transaction(self) -> AbstractContextManager[None]:
+        if self.new or self.reverting:  # It may read before it writes.
+            return writing(self.using, self.instance._meta.label)
+        return transaction.atomic(self.using)
+
+    def _read_guarded_fields(self) -> None:
+        """Give an instance from a history table its row's version and counts."""
+        instance, model = self.instance, type(self.instance)
+        names = [f.attname for f in (self.version, *self.counters) if f]
+        rows: QuerySet[Any] = QuerySet(model, using=self.using)
+        notes(instance)[REVERTED] = True  # Its later saves are checked as usual.
+        for row in read_locked(rows, [instance.pk], names).values():
+            vars(instance).update({name: row[name] for name in names})
+            memory.remember_counts(instance, self.counters)
+            notes(instance)[ASSIGNED_VERSION], self.was_read = False, True
+
+    def _read_parents(self, parents: dict[type[Model], Any]) -> None:
+        """Fill in what ``Child(parent_ptr=parent)`` does not say of the parent's row.
+
+        Django would overwrite it with defaults, the version and the counts included.
+        """
+        instance = self.instance
+        if self.version and memory.seen_version(instance, self.version):
+            return
+        for model, link in parents.items():
+            if not (link and issubclass(model, SteppedModel)):
+                continue
+            parent = self._parent(model, link)
+            if parent is None or parent._state.adding:
+                continue
+            for field in model._meta.concrete_fields:
+                if field.generated or field.attname not in vars(parent):
+                    continue
+                if _is_unset(instance, field):
+                    vars(instance)[field.attname] = vars(parent)[field.attname]
+            notes(instance)[memory.COUNTS] = notes(parent).get(memory.COUNTS, {})
+            self.was_read = True
+
+    def _parent(self, model: type[Model], link: Any) -> Any:
+        """Return the parent that the instance was given, as an object or by its key."""
+        if (parent := link.get_cached_value(self.instance, None)) is not None:
+            return parent
+        if (key := getattr(self.instance, link.attname)) is None:
+            return None
+        rows: QuerySet[Any] = QuerySet(model, using=self.using).filter(pk=key)
+        if not link.remote_field.hidden:
+            # If it has this child already, the save would overwrite a row unseen.
+            rows = rows.filter(**{f"{link.related_query_name()}__isnull": True})
+        return rows.first()
+
+    def write_table(
+        self, table: Any, update_fields: Collection[str] | None, run: Callable[[], Any]
+    ) -> Any:
+        """Write one of the instance's tables, and note what its row now holds."""
+        instance, self.last_statement = self.instance, ""
+        counters = [
+            field
+            for field in self.counters
+            if field.model is table
+            and (update_fields is None or field.name in update_fields)
+        ]
+        memory.fill_in_db_defaults(instance, counters)
+        updated = run()
+        if self.last_statement != (hook := "_do_update" if updated else "_do_insert"):
+            raise RuntimeError(BYPASSED.format(hook))
+        self.wrote_a_table = True
+        if counters:
+            memory.remember_counts(instance, counters)
+        if pending := dict(notes(instance).get(ADJUSTMENTS, ())):
+            for field in counters:
+                if amount := pending.pop(field.name, None):
+                    adjust(instance, self.counters[field], amount, self.using)
+            notes(instance)[ADJUSTMENTS] = pending
+        if self.version and table is instance._meta.concrete_model:  # The last table.
+            stored = getattr(instance, self.version.attname)
+            memory.set_stored_version(instance, self.version, stored)
+            notes(instance)[bulk.WRITTEN_TO] = self.using
+        return updated
+
+    def update(self, rows: QuerySet[Any], values: Assignments, run: Update) -> Any:
+        """Run one table's UPDATE, on condition that the row is as it was read."""
+        instance, version = self.instance, self.version
+        self.last_statement = "_do_update"
+        counters = [field for field in self.counters if field in values]
+        expected, unchanged = memory.changed_counts(
+            instance, counters, was_read=self.was_read
+        )
+        for field in unchanged:
+            del values[field]
+        if version and version.model is not rows.model:
+            version = None  # It is in another of the instance's tables.
+        if version:
+            seen = memory.seen_version(instance, version)
+            expected, values[version] = {version: seen, **expected}, seen + 1
+        matching = where_equal(rows, expected) if expected else rows
+        if version and not (self.was_read or seen):
+            matching = rows.none()  # A new object must not replace a stored row.
+        edited = (self.counters[field] for field in counters if field in values)
+        label = instance._meta.label
+        with snapshot_conflicts(self.using, label, instance.pk):
+            if watched := list(filter(journal.is_watched, edited)):
+                with (
+                    writing(self.using, label),
+                    journal.recording(watched, self.using, [instance]),
+                ):
+                    updated = run(matching, values)
+            else:
+                updated = run(matching, values)
+        if updated and version:
+            version.set(instance, seen + 1)
+        elif not updated and expected:
+            key = key_in(rows.model, instance)
+            if not self.new or rows.filter(pk=key).exists():  # Or Django inserts it.
+                raise _Stale(expected)
+        return updated
+
+    def insert(self, table: Any, run: Callable[[], Any]) -> Any:
+        """Run one table's INSERT, and give its counters a fresh start."""
+        instance, self.last_statement = self.instance, "_do_insert"
+        counters = [each for each in self.counters.values() if each.model is table]
+        if not (counters and memory.may_reuse_key(instance, table)):
+            counters = [each for each in counters if each.journal]
+        if not counters:
+            return run()
+        with transaction.atomic(self.using, savepoint=False):
+            inserted = run()
+            for counter in counters:
+                keys = memory.keys_of(table, [instance])
+                journal.record_inserts(counter, self.using, keys)
+        return inserted
 
 
-@receiver([class_prepared, version_added])
-def _guard_versioned(sender: type[Model], **kwargs: Any) -> None:
-    if find_version(sender):
-        guard(sender)
-        # It has subclasses already only if the field came by add_to_class().
-        for child in sender.__subclasses__():
-            _guard_versioned(child)
+def adjust(instance: Model, counter: CounterColumn, amount: Amount, using: str) -> None:
+    """Add or remove what an editor has typed into a form."""
+    if amount > 0:
+        change_row(instance, counter, "add", amount, using=using, note="Adjusted")
+    else:
+        change_row(
+            instance, counter, "take", negate(amount), using=using, note="Adjusted"
+        )
+
+
+def _is_unset(instance: Model, field: Field[Any, Any]) -> bool:
+    """Return whether a new instance has this field's value only by default."""
+    if {field.name, field.attname}.intersection(notes(instance).get(GIVEN, ())):
+        return False
+    unset = private.awaits_db_default(instance, field)
+    return unset or getattr(instance, field.attname) == field.get_default()

@@ -1,7 +1,10 @@
-"""Ways to make, or to refuse, a change in one statement.
+"""Ways to make, refuse or confirm a change in one statement.
 
 They are for speed alone. Each either gives the result that ``applying.py`` would reach
 under locks, or changes nothing and leaves the matter to it.
+
+A plain change of one row is one UPDATE on every database. PostgreSQL can also write
+several rows, the key, the journal and a reservation in the same statement.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from typing import Any
 from django.db import IntegrityError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_distlock.db.raw import NOW
+from django_distlock.db.raw import NOW, run_raw
 from django_distlock.exceptions import Shortage
 from django_distlock.models import journal
 from django_distlock.models.amounts import (
@@ -30,18 +33,21 @@ from django_distlock.models.changes import (
 from django_distlock.models.counters import (
     SQL,
     CounterColumn,
+    Fragments,
     into,
     statement_time,
 )
 from django_distlock.models.journal import ENTRY_COLUMNS, Movement
 from django_distlock.models.ledger import (
-    has_reservations,
+    CONFIRMED,
+    HELD,
     reservation_model,
 )
 from django_distlock.models.tables.counters import (
     JournalEntry,
     ReservedAmount,
     UsedKey,
+    has_reservations,
 )
 
 KEYS, RESERVED = UsedKey._meta.db_table, ReservedAmount._meta.db_table
@@ -56,7 +62,7 @@ def attempt(change: Change, own_test: SQL | None) -> Outcome | None:
     counter, connection = change.counter, change.connection
     tests = [own_test] if own_test else []
     if change.currency:
-        tests.append(counter.currency_test(connection, change.currency))
+        tests.append((f"{counter.sql(connection).currency} = %s", [change.currency]))
     recorded = change.key or change.reserve or counter.journal
     if len(change.amounts) == 1 and not recorded:
         ((pk, amount),) = change.amounts.items()
@@ -78,10 +84,54 @@ def add_to_row(
     tests: Sequence[SQL] = (),
 ) -> Amount | None:
     """Try a change of one row that has nothing to record. Return the new value."""
-    value = counter.add_to_row(connection, pk, amount, tests)
-    if value is not None and journal.is_heard(counter):
+    sql = counter.sql(connection)
+    where, params = _all_of([_can_take(counter, sql, connection, pk, amount), *tests])
+    new, returning = f"{sql.value} + %s", f" RETURNING {sql.column}"
+    if mysql := connection.vendor == "mysql":  # It has no RETURNING.
+        new, returning = f"(@distlock := {new})", ""
+    elif counter.decimal and connection.vendor == "sqlite":
+        new = f"ROUND({new}, {counter.places})"
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {sql.table} SET {sql.column} = {new} WHERE {where}{returning}",
+            [amount, *params],
+        )
+        if mysql:
+            row = cursor.rowcount and run_raw(connection, "SELECT @distlock")
+        else:
+            row = next(iter(cursor.fetchall()), None)
+    if not row:
+        return None
+    value = from_database(row[0], counter.field)
+    if journal.is_heard(counter):
         journal.announce(counter, connection.alias, [Movement(pk, amount, value)])
     return value
+
+
+def _can_take(
+    counter: CounterColumn,
+    sql: Fragments,
+    connection: BaseDatabaseWrapper,
+    pk: Any,
+    amount: Amount,
+) -> SQL:
+    """Return the test that a row is this one, and can take this amount."""
+    # The sum is not in it, since that could overflow. SQLite is sent a Decimal as
+    # text, which "+ 0" turns into a number.
+    sign, limit = ("<=", sql.largest) if amount > 0 else (">=", sql.least)
+    test = f"({sql.pk}) = {counter.pk.placeholder} AND {sql.value} {sign} %s + 0"
+    params = [*counter.pk.params(pk, connection), subtract(limit, amount)]
+    if counter.floor_varies and amount < 0:
+        test += f" AND {sql.value} >= {sql.floor[0]} + %s"
+        params += *sql.floor[1], negate(amount)
+    return test, params
+
+
+def _all_of(parts: Sequence[SQL]) -> SQL:
+    if len(parts) == 1:
+        return parts[0]
+    text = " AND ".join([f"({sql})" for sql, _ in parts])
+    return text, [param for _, params in parts for param in params]
 
 
 def _fits_one_request(change: Change) -> bool:
@@ -108,7 +158,7 @@ def _in_one_request(change: Change, tests: list[SQL]) -> Outcome | None:
     if change.key:
         unused = f"NOT EXISTS (SELECT FROM {KEYS} WHERE id = %s)"
         tests = [*tests, (unused, change.key_record[:1])]
-    update = counter.update_if_possible(connection, change.amounts, tests)
+    update = _update_all_or_none(change, tests)
     fields = change.reservation_fields() if change.reserve else {}
     with connection.cursor() as cursor:
         try:
@@ -132,6 +182,38 @@ def _in_one_request(change: Change, tests: list[SQL]) -> Outcome | None:
         return Outcome(values)
     made = zip(DECIDED, rows[0][1:], strict=True)
     return Outcome(values, change.new_reservation(fields | dict(made)))
+
+
+def _update_all_or_none(change: Change, tests: Sequence[SQL]) -> SQL:
+    """Return PostgreSQL's UPDATE for a change. Several rows must be locked first.
+
+    It ends by returning each row's ``value``, ``currency`` and ``place``, which counts
+    through the change's amounts from 1.
+    """
+    connection, counter, amounts = change.connection, change.counter, change.amounts
+    sql = counter.sql(connection)
+    added, by_amount = counter.for_each(connection, amounts)
+    if len(amounts) == 1:
+        test = _can_take(counter, sql, connection, *next(iter(amounts.items())))
+        where, params = _all_of([test, *tests])
+    else:
+        chosen, keys = rows = counter.among(connection, list(amounts))
+        floor, by_floor = sql.floor  # greatest() passes over a null.
+        in_range = (
+            f"{sql.value}::numeric + {added} BETWEEN greatest({floor}, %s) AND %s",
+            [*by_amount, *by_floor, sql.least, sql.largest],
+        )
+        fit, params = _all_of([rows, in_range, *tests])
+        count = f"SELECT count(*) FROM {sql.table} WHERE {fit}"
+        where, params = f"{chosen} AND ({count}) = {len(amounts)}", [*keys, *params]
+    places = {pk: place for place, pk in enumerate(amounts, 1)}
+    place, by_place = counter.for_each(connection, places)
+    return (
+        f"UPDATE {sql.table} SET {sql.column} = {sql.value} + {added} WHERE {where}"
+        f" RETURNING {sql.column} AS value, {sql.currency} AS currency,"
+        f" {place} AS place",
+        [*by_amount, *params, *by_place],
+    )
 
 
 def _with_records(change: Change, update: SQL, fields: dict[str, Any]) -> SQL:
@@ -187,8 +269,31 @@ def _with_records(change: Change, update: SQL, fields: dict[str, Any]) -> SQL:
     sql += f" ORDER BY place / (count(*) OVER () = {len(amounts)})::int"
     # The locks need a statement of their own, sent in the same request. One that both
     # waits for rows and changes them can deadlock beside the locks of foreign keys.
-    lock, keys = counter.locking_statement(connection, list(amounts))
+    # It begins with WITH, so that nobody who looks at it takes it for a read.
+    own, (chosen, keys) = counter.sql(connection), counter.among(connection, [*amounts])
+    lock = (
+        f"WITH distlock_rows AS (SELECT FROM {own.table} WHERE {chosen}"
+        f" ORDER BY {own.pk} FOR NO KEY UPDATE) SELECT count(*) FROM distlock_rows"
+    )
     return f"{lock}; {sql}", [*keys, *params]
+
+
+def confirm(connection: BaseDatabaseWrapper, pk: int, expires: int | None) -> bool:
+    """On PostgreSQL, confirm a reservation of one row if nothing is in the way."""
+    table = reservation_model()._meta.db_table
+    with connection.cursor() as cursor:
+        # The "||" keeps the planner off the index of all that are held. It gives up
+        # if it has waited for an extension: to go on then could deadlock.
+        cursor.execute(
+            f"WITH sold AS (DELETE FROM {RESERVED} WHERE reservation_id = %s AND"
+            f" EXISTS (SELECT FROM {table} WHERE id = %s AND state || '' = '{HELD}'"
+            " AND expires IS NOT DISTINCT FROM %s AND coalesce(expires >"
+            f" {NOW['postgresql']}, true) FOR NO KEY UPDATE) RETURNING 1)"
+            f" UPDATE {table} SET state = '{CONFIRMED}'"
+            " WHERE id = %s AND EXISTS (SELECT FROM sold)",
+            [pk, pk, expires, pk],
+        )
+        return bool(cursor.rowcount)
 
 
 def refuse_if_sold_out(change: Change) -> None:

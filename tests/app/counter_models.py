@@ -19,6 +19,12 @@ class Ticket(Ware):
     seated = models.BooleanField(default=True)
 
 
+class Crate(StockMixin):
+    """It has neither a version nor a journal, and its keys are random."""
+
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+
+
 class Purse(BalanceMixin):
     balance_floor = -F("credit_limit")
     balance_journal = True

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+import uuid
 from contextlib import nullcontext, suppress
 from datetime import date, timedelta
 from decimal import Decimal
@@ -18,7 +19,7 @@ from django.utils import timezone
 from django_distlock import InsufficientStock, KeyReused, ReservationEnded
 from django_distlock.models import AvailableBalance, AvailableStock, Reservation, ledger
 from django_distlock.models.tables.counters import ReservedAmount
-from tests.app.counter_models import Bin, Day, Purse, StockRecord, Ticket, Ware
+from tests.app.counter_models import Bin, Crate, Day, Purse, StockRecord, Ticket, Ware
 from tests.app.models import Item, Legacy
 from tests.support.counters import audit, await_row_waiter, expire, state, stored
 from tests.support.locks import together
@@ -271,6 +272,88 @@ def test_a_new_row_inherits_nothing_from_a_deleted_one_with_its_key():
     expire(late)
     assert (new.available_stock(), Reservation.objects.sweep()) == (1, 1)
     assert [entry.amount for entry in new.stock_entries()] == stored(new) == [1]
+
+
+def _save_a_copy(model, **values):
+    row = model.objects.create(**values | {"pk": None})
+    row.pk = values["pk"]
+    row.save()
+
+
+def _bulk_create(**options):
+    def insert(model, **values):
+        if not connection.features.supports_update_conflicts_with_target:
+            options.pop("unique_fields", None)
+        model.objects.bulk_create([model(**values)], **options)
+
+    return insert
+
+
+INSERTS = {
+    "create": lambda model, **values: model.objects.create(**values),
+    "save": lambda model, **values: model(**values).save(),
+    "copy": _save_a_copy,
+    "bulk": _bulk_create(),
+    "ignoring": _bulk_create(ignore_conflicts=True),
+    "replacing": lambda model, **values: _bulk_create(
+        update_conflicts=True, update_fields=["stock"], unique_fields=["pk"]
+    )(model, **values),
+}
+
+
+@pytest.mark.parametrize("way", INSERTS)
+def test_a_key_that_is_used_again_inherits_nothing_with_or_without_a_journal(way):
+    for model in Crate, Ware:
+        old = model.objects.create(stock=5)
+        cancelled, late = old.reserve_stock(2), old.reserve_stock(2)
+        model.objects.all().delete()
+        INSERTS[way](model, pk=old.pk, stock=1)
+        old.reserve_stock().cancel()  # The new row's own reservations do come back.
+        cancelled.cancel()
+        expire(late)
+        assert (old.available_stock(), Reservation.objects.sweep()) == (1, 1)
+        assert stored(old) == [1]
+
+
+@pytest.mark.parametrize("way", ["ignoring", "replacing"])
+def test_a_row_that_is_not_new_keeps_its_reservations(way):
+    row = Crate.objects.create(stock=5)
+    held = row.reserve_stock(2)
+    INSERTS[way](Crate, pk=row.pk, stock=3)
+    held.cancel()
+    assert stored(row) == [5]
+
+
+def test_a_deleted_row_that_an_old_copy_brings_back_is_a_new_row():
+    for model in Crate, Ware:
+        old_copy = model.objects.create(stock=5)
+        held = model.reserve_stock_many({old_copy.pk: 2})
+        model.objects.all().delete()
+        old_copy.save()
+        held.cancel()
+        assert stored(old_copy) == [5]
+
+
+@on_servers
+def test_a_row_that_a_rival_inserts_and_reserves_first_keeps_the_reservation(spawn):
+    key = uuid.uuid4()
+    with transaction.atomic():
+        held = Crate.objects.create(pk=key, stock=5).reserve_stock(2)
+        late = spawn(
+            lambda: Crate.objects.bulk_create([Crate(pk=key)], ignore_conflicts=True)
+        )
+        await_row_waiter()
+    late.result()
+    held.cancel()
+    assert Crate.objects.get().stock == 5
+
+
+def test_an_automatic_or_random_key_costs_an_insert_no_query():
+    for model in Item, Crate:
+        with CaptureQueriesContext(connection) as queries:
+            model.objects.create()
+            model.objects.bulk_create([model()])
+        assert not any("distlock" in query["sql"] for query in queries)
 
 
 def test_a_backlog_does_not_stall_a_sale(monkeypatch):

@@ -522,12 +522,14 @@ def test_a_count_that_comes_with_a_version_does_not_undo_a_sale(write, by_hand):
 
 
 @pytest.mark.stores("sqlite")
-@pytest.mark.parametrize("method", ["save_base", "_save_table", "_do_update"])
+@pytest.mark.parametrize(
+    "method", ["save_base", "_save_table", "_do_update", "_do_insert"]
+)
 def test_a_django_that_bypasses_a_hook_is_noticed(monkeypatch, method):
     row, _ = two_copies()
     monkeypatch.setattr(Item, method, getattr(models.Model, method))
     with pytest.raises(RuntimeError, match=method):
-        row.save()
+        (Item() if method == "_do_insert" else row).save()
 
 
 def test_closing_a_connection_undoes_nothing_of_its_first_save():

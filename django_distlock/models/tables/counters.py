@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.conf import settings
-from django.db import models
+from django.db import connections, models, router
 from django.db.models import lookups
 from django.db.models.expressions import CombinedExpression
 from django.db.models.functions import Now
@@ -265,3 +265,10 @@ class JournalEntry(models.Model):
             for name in loaded.keys() & {"amount", "value"}:
                 loaded[name] = from_database(loaded[name], field)
         return entry
+
+
+def has_reservations(using: str) -> bool:
+    """Return whether a database has the table, which routers may keep it from."""
+    return router.allow_migrate_model(using, ReservedAmount) or (
+        ReservedAmount._meta.db_table in connections[using].introspection.table_names()
+    )

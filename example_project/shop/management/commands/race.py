@@ -16,10 +16,10 @@ from shop.ways import Way, safe_ways, with_no_lock
 ROW = "{:<30}{:>6}{:>10}{:>9}{:>11}"
 
 
-def buy(way: Way, pk: int, gun: Any, attempts: int) -> tuple[list[float], float]:
+def buy(way: Way, pk: int, barrier: Any, attempts: int) -> tuple[list[float], float]:
     """Buy until it is sold out. Return how long each try took, and the whole."""
     Product.objects.get(pk=pk)  # Connect before the race.
-    gun.wait()
+    barrier.wait()
     start = time.monotonic()
     waits = []
     for _ in range(attempts):
@@ -55,7 +55,7 @@ class Command(BaseCommand):
             ProcessPoolExecutor(buyers, context, django.setup) as pool,
             context.Manager() as manager,
         ):
-            self.gun = manager.Barrier(buyers, timeout=120)
+            self.barrier = manager.Barrier(buyers, timeout=120)
             self.race(pool, "no lock", with_no_lock, buyers, stock)
             failed = [
                 title
@@ -73,7 +73,7 @@ class Command(BaseCommand):
         orders = Order.objects.filter(product=product)
         try:
             runs = [
-                pool.submit(buy, way, product.pk, self.gun, 2 * stock + 10)
+                pool.submit(buy, way, product.pk, self.barrier, 2 * stock + 10)
                 for _ in range(buyers)
             ]
             while wait(runs, timeout=0.1).not_done:

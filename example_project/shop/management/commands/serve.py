@@ -31,14 +31,14 @@ PRODUCTS = [
 #: What each buyer keeps buying.
 BUYERS = ["Concert ticket"] * 5 + ["Teapot"] * 2 + ["Green tea"]
 #: The buyers stop after this many seconds, if the server has not by then.
-SHIFT = 3600
+LONGEST_RUN = 3600
 
 
 def keep_buying(number: int, wanted: str, server: int) -> None:
     user, _ = User.objects.get_or_create(username=f"buyer-{number}")
     wallet = Wallet.of(user)
     product = Product.objects.filter(name=wanted).earliest("pk")
-    until = time.time() + SHIFT
+    until = time.time() + LONGEST_RUN
     while time.time() < until and os.getppid() == server:
         label = f"checkout by {user}"
         with suppress(LockTimeout), lock(f"product:{product.pk}", label=label):

@@ -1,0 +1,260 @@
+"""Sets up each model that has a version or a counter, once Django has built its class.
+
+The model keeps its own fields and managers, which are changed in place: other classes
+would mean a migration for every model that already has the column, and would hide what
+other packages have added. Nothing here runs afterwards, but for the hooks of forms.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, cast
+
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.core.validators import MinValueValidator
+from django.db import models, transaction
+from django.db.models import F, Field, Model, Q, Value
+from django.db.models.expressions import Combinable
+from django.db.models.functions import Greatest, Round
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
+from django.utils.translation import gettext as _
+
+from django_distlock.compat import models as private
+from django_distlock.compat.models import notes
+from django_distlock.compat.packages import rebind_money_methods
+from django_distlock.exceptions import (
+    Insufficient,
+    InsufficientFunds,
+    InsufficientStock,
+)
+from django_distlock.forms import ADJUSTMENTS, as_count_field, check_compared
+from django_distlock.models import bulk, memory
+from django_distlock.models.amounts import Amount, to_amount
+from django_distlock.models.counters import (
+    NUMERIC,
+    CounterColumn,
+    Floor,
+    at_least,
+    count_of,
+    counters_of,
+    is_unsigned,
+)
+from django_distlock.models.fields import find_version, version_added, version_field
+from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
+from django_distlock.models.querysets import LockingManager, LockingQuerySet
+from django_distlock.models.saving import GuardedModel, adjust, database_for, deleting
+
+COUNTER_MIXINS = (
+    (StockMixin, "stock", InsufficientStock),
+    (BalanceMixin, "balance", InsufficientFunds),
+)
+
+
+@receiver(class_prepared)
+def _prepare(sender: Any, **kwargs: Any) -> None:
+    counters = {}
+    for mixin, word, error in COUNTER_MIXINS:
+        if issubclass(sender, mixin):
+            counter = _counter_for(sender, word, error)
+            counters[counter.field] = counter
+            setattr(sender, f"_{word}", counter)
+    if issubclass(sender, GuardedModel) or find_version(sender):
+        _guard(sender, counters)
+    if issubclass(sender, VersionedMixin):
+        _add_objects(sender)
+
+
+@receiver(version_added)
+def _guard_finished_model(sender: Any, **kwargs: Any) -> None:
+    if find_version(sender):
+        _guard(sender, counters_of(sender))
+        for child in sender.__subclasses__():
+            _guard_finished_model(child)
+
+
+def _guard(model: Any, counters: dict[Any, CounterColumn]) -> None:
+    """Protect a model's version and counters, in its saves and in its managers."""
+    meta = model._meta
+    meta.distlock_version, meta.distlock_counters = find_version(model), counters
+    if not issubclass(model, GuardedModel):  # It declares a VersionField of its own.
+        private.add_base(model, GuardedModel)
+    if not private.is_historical(model):  # A data migration's update() stays plain.
+        private.extend_managers(model, _add_locking)
+    if version_field(model):
+        # A model's own save() may update its row afterwards, and its own delete() may
+        # do things that cannot be undone, or never call ours.
+        private.around_override(model, Model.save, bulk.saving)
+        private.around_override(model, GuardedModel.delete, deleting)
+
+
+class _ExtendedManager:
+    """Goes before another manager class, and makes its querysets locking ones."""
+
+    def get_queryset(self, *args: Any, **kwargs: Any) -> Any:
+        rows = super().get_queryset(*args, **kwargs)  # type: ignore[misc]
+        if not isinstance(rows, LockingQuerySet):
+            own = type(rows)
+            # Its own class comes first, so that its own methods win.
+            rows.__class__ = (
+                LockingQuerySet
+                if own is models.QuerySet
+                else private.combine(own, LockingQuerySet, named_after=own)
+            )
+            rebind_money_methods(rows)
+        return rows
+
+    def __eq__(self, other: object) -> bool:
+        # Migrations compare it with the manager that was declared.
+        classes = type(self).__mro__
+        declared = classes[classes.index(_ExtendedManager) + 1]
+        return isinstance(other, declared) and private.same_arguments(self, other)
+
+    __hash__ = object.__hash__
+
+
+def _add_locking(manager: models.Manager[Any]) -> None:
+    """Give a manager the methods of ``LockingManager``, and keep all its own."""
+    own = type(manager)
+    if own is LockingManager or isinstance(manager, _ExtendedManager):
+        return
+    if own is models.Manager:
+        manager.__class__ = LockingManager
+        return
+    ours = () if isinstance(manager, LockingManager) else (LockingManager,)
+    manager.__class__ = private.combine(_ExtendedManager, own, *ours, named_after=own)
+
+
+def _add_objects(model: Any) -> None:
+    """Give ``objects`` to a versioned model whose managers all have other names."""
+    # Not hasattr(), which would have Django copy the managers before other packages'
+    # receivers have changed them.
+    if any("objects" in vars(base) for base in model.__mro__):
+        return
+    # Find the default manager as Django does, or the new one would displace it.
+    meta = model._meta
+    name = meta.default_manager_name
+    if not (name or meta.local_managers):
+        parent = next(base for base in model.__mro__[1:] if hasattr(base, "_meta"))
+        name = parent._meta.default_manager_name
+    meta.default_manager_name = name or meta.managers[0].name
+    model.add_to_class("objects", LockingManager())
+
+
+def _counter_for(model: Any, word: str, error: Any) -> CounterColumn:
+    """Set up a model's counter, or return the one that it inherits."""
+    field = model._meta.get_field(getattr(model, f"{word}_field"))
+    settings = f"{word}_floor", f"{word}_journal"
+    floor, journalled = (getattr(model, setting) for setting in settings)
+    if field.model is not model:
+        if (counter := counters_of(field.model).get(field)) is None:
+            raise ImproperlyConfigured(f"Put the mixin on the model that has {field}.")
+        for setting in settings:
+            if getattr(model, setting) != getattr(field.model, setting):
+                raise ImproperlyConfigured(
+                    f"Set {setting} on the model that has {field}."
+                )
+        return counter
+    if not isinstance(journalled, bool):
+        raise ImproperlyConfigured(f"{model._meta.label}.{settings[1]} must be a bool.")
+    usual_stock: Any = StockMixin._meta.get_field("stock")
+    if floor != 0 and field.creation_counter == usual_stock.creation_counter:
+        private.allow_negative(field)
+    floor = _add_floor(field, floor, settings[0])
+    _adapt_counter(field)
+    return CounterColumn(field, error, floor, journalled)
+
+
+def _add_floor(field: Any, floor: Any, setting: str) -> Floor:
+    """Give a field its constraint, and return the floor as the counter is to use it.
+
+    ``setting`` names the attribute that the floor came from, for error messages.
+    """
+    if not isinstance(field, NUMERIC):
+        raise ImproperlyConfigured(f"{field} must be an integer or decimal field.")
+    try:
+        if hasattr(floor, "resolve_expression"):
+            return _add_computed_floor(field, floor)
+        return _add_fixed_floor(field, floor)
+    except (TypeError, ValueError) as error:
+        raise ImproperlyConfigured(
+            f"{field.model._meta.label}.{setting} must be a number, an expression on"
+            f" the row's own columns, or None. {error}"
+        ) from None
+
+
+def _add_fixed_floor(field: Any, given: object) -> Amount | None:
+    floor = None if given is None else to_amount(given, field, signed=True)
+    if is_unsigned(field) and (floor is None or floor < 0):
+        raise ValueError(f"A {field.get_internal_type()} cannot go below zero.")
+    if floor == 0:
+        floor = 0  # Not Decimal("0.00"), which migrations would spell otherwise.
+    if floor is not None and (floor or not is_unsigned(field)):  # That has a check.
+        _add_check(field, floor)
+        field.validators = [_FloorValidator(floor), *field.validators]
+    return floor
+
+
+def _add_computed_floor(field: Any, given: Any) -> Combinable:
+    own = {f.name: f for f in field.model._meta.local_concrete_fields if f is not field}
+    parts = list(given.flatten()) if hasattr(given, "flatten") else [given]
+    counts = {}
+    for part in parts:
+        if isinstance(part, F):
+            if (name := cast(Any, part).name) not in own:
+                raise ValueError(f"{name!r} is not another column of its table.")
+            counts[part] = count_of(own[name])
+        elif getattr(part, "subquery", False) or isinstance(part, models.Aggregate):
+            raise ValueError("It cannot read other rows.")
+        elif isinstance(part, Value) and isinstance(part.value, float):
+            raise ValueError(f"Write {part.value} as a Decimal.")
+    if isinstance(given, Q):
+        raise ValueError("A condition belongs in a change's where=.")
+    floor: Combinable = given.replace_expressions(counts)
+    plain = any(given in (column, -column) for column in counts)
+    if isinstance(field, models.DecimalField) and not plain:
+        # SQLite computes in floats, where 0.1 + 0.2 is more than 0.3.
+        floor = Round(floor, field.decimal_places + 4)
+    _add_check(field, floor)
+    if is_unsigned(field):
+        return Greatest(floor, Value(0), output_field=models.BigIntegerField())
+    return floor
+
+
+def _add_check(field: Any, floor: Any) -> None:
+    name = f"{field.model._meta.db_table}_{field.column}_gte"
+    name += "_0" if floor == 0 else "_floor"
+    private.add_constraint(field.model, name, at_least(field, floor))
+
+
+class _FloorValidator(MinValueValidator):
+    def clean(self, value: Any) -> Any:
+        return getattr(value, "amount", value)  # It may be django-money's Money.
+
+
+def _adapt_counter(field: Field[Any, Any]) -> None:
+    """Make a counter's form field, and its deferred loading, follow its count."""
+
+    def check_form_data(row: Model, name: str, value: object) -> None:
+        check_compared(row, name, value)
+        if amount := notes(row).get(ADJUSTMENTS, {}).get(name):
+            _try_adjustment(row, field, amount)
+
+    private.hook_forms(field, as_count_field, check_form_data)
+    private.after_batch_load(field, lambda row: memory.remember_counts(row, [field]))
+
+
+def _try_adjustment(row: Model, field: Field[Any, Any], amount: Any) -> None:
+    """Make a change and roll it back, so that a form can say why it would fail."""
+    using = database_for(row)
+    try:
+        with transaction.atomic(using):
+            adjust(copy.copy(row), counters_of(type(row))[field], amount, using)
+            transaction.set_rollback(True, using)
+    except Insufficient as error:
+        problem = _("At most %(available)s can be removed.")
+        facts = {"available": error.available}
+        refusal = ValidationError(problem, "insufficient", facts)
+        raise ValidationError({field.name: refusal}) from None
+    except ValueError as error:
+        raise ValidationError({field.name: str(error)}) from None
