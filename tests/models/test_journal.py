@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from django_distlock import InsufficientFunds, InsufficientStock
 from django_distlock.admin import counter_links
-from django_distlock.checks.counters import check_counters
+from django_distlock.checks import check_counters
 from django_distlock.models import JournalEntry, Reservation
 from django_distlock.models.tables.counters import UsedKey
 from tests.app.counter_models import Bin, Purse, StockRecord, Ticket, Ware
