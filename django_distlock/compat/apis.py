@@ -86,13 +86,16 @@ def hook_api_class(kind: Any) -> None:
 
 def check_handler_was_decorated(decorator: Decorator, request: Any, reply: Any) -> None:
     """Fail if REST framework has answered with success, and passed the hook by."""
-    # A reply may also come from a cache or a decorator, before the view has begun.
-    # APIView.initial() sets this attribute, and the handler is called next.
-    began = hasattr(vars(request).get("distlock_api_view"), "format_kwarg")
-    fresh = hasattr(reply, "accepted_renderer") and not reply.is_rendered
+    if decorator not in postponed(request):
+        return
+    # APIView.initial() sets format_kwarg. Without either sign, the reply has come from
+    # a decorator on the way to the view.
+    view = vars(request).get("distlock_api_view")
+    from_view = hasattr(view, "format_kwarg") or hasattr(reply, "accepted_renderer")
+    from_cache = getattr(reply, "is_rendered", False)
     # A project's exception handler may answer a refusal with 200.
-    succeeded = reply.status_code < 300 and not getattr(reply, "exception", False)
-    if (began or fresh) and succeeded and decorator in postponed(request):
+    refused = getattr(reply, "exception", False)
+    if from_view and not (from_cache or refused) and reply.status_code < 300:
         raise ImproperlyConfigured(
             f"The view of {request.path!r} ran without its django-distlock decorator."
             " Put the decorator on the handler method itself."

@@ -1,6 +1,11 @@
 """Work that must happen once, or one at a time, however often it is asked for.
 
-``decorators`` has the public names. ``@once`` and ``@no_overlap`` record their runs
-with ``runs``. ``@exactly_once`` stores its results with ``results``, and so does
-``@idempotent`` in the layer above.
+``decorators`` has the public names, and ``modes`` lets each serve sync and async code.
+
+``@once``, ``@no_overlap`` and ``distlock_run`` start and end a run through ``runs``.
+That asks ``schedule`` whether it is due, and keeps it in the job's row with ``rows``.
+``program`` supervises the program of ``distlock_run``.
+
+``@exactly_once`` stores its results with ``results``, and so does ``@idempotent`` in
+the layer above. ``tenants`` keeps each tenant's jobs and results apart.
 """

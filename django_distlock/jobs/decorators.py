@@ -137,8 +137,7 @@ def once(
     async def steps(call: JobCall) -> Any:
         from django_distlock.jobs.runs import Run
 
-        new = functools.partial(Run, retry_failed=retry_failed)
-        run = await call.mode.call(new, call.name, backend, schedule)
+        run = await call.mode.call(Run, call.name, backend, schedule, retry_failed)
         _refuse_enclosing_job(run)
         await call.run_if_free(run)
         return call.result
@@ -158,7 +157,7 @@ def once(
 
 def _refuse_enclosing_job(run: Run) -> None:
     """Raise rather than skip every time, behind a run that is said to succeed."""
-    if all(os.environ.get(key) == value for key, value in run.environment.items()):
+    if run.environment.items() <= os.environ.items():
         raise Deadlock(
             f"Job {run.name!r} can never run here, as distlock_run started this program"
             " under the same name. Use the decorator or distlock_run, or give them two"

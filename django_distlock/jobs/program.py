@@ -1,30 +1,33 @@
 """Runs the program of ``distlock_run`` for as long as a lock is held, and no longer.
 
 This process stops the program when it learns that the lock is lost. In case this
-process is killed or frozen, ``watchdog`` does so when the lease would have run out.
+process is killed or frozen, a watchdog does so when the lease would have run out.
+The watchdog is this very file, run as a script, so it imports only from Python.
 """
 
 from __future__ import annotations
 
 import os
+import select
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
-from django_distlock.jobs import watchdog
-from django_distlock.locks import Held, lease_left
+if TYPE_CHECKING:
+    from django_distlock.locks import Held
 
 PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 HEARTBEAT = 0.05
 
 
 class Watchdog(subprocess.Popen[bytes]):
-    """The process of ``watchdog``. While it lives, the program may be running."""
+    """The process of ``_watch()``. While it lives, the program may be running."""
 
     def __init__(self) -> None:
-        command = [sys.executable, "-I", "-S", watchdog.__file__]
+        command = [sys.executable, "-I", "-S", __file__]
         super().__init__(
             command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
         )
@@ -40,6 +43,7 @@ def supervise(
     command: Sequence[str],
     env: Mapping[str, str],
     held: Held,
+    lease_left: Callable[[Held], float],
     grace: float,
     dog: Watchdog,
 ) -> int:
@@ -93,3 +97,20 @@ def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
     finally:
         for number, old in zip(numbers, usual, strict=True):
             signal.signal(number, old)
+
+
+def _watch() -> None:
+    """Kill a process group when its time is up, or when the input ends.
+
+    Each line of the input comes from ``Watchdog.allow()``, and only the last counts.
+    """
+    group, seconds = 0, None
+    while select.select([0], [], [], seconds)[0] and (lines := os.read(0, 1 << 16)):
+        *_, last_group, last_seconds = lines.split()
+        group, seconds = int(last_group), float(last_seconds)
+    if group:
+        _signal_group(group, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _watch()

@@ -23,8 +23,7 @@ from django.db.models import QuerySet
 from django_distlock.compat.connections import add_execute_wrapper
 from django_distlock.db.raw import is_write
 from django_distlock.db.transactions import transaction_of
-from django_distlock.models.tables import Clock, StoredResponse
-from django_distlock.models.tables.once import read_with_clock
+from django_distlock.models.tables import Clock, StoredResponse, read_with_clock
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import to_bytes
 

@@ -18,7 +18,7 @@ from django.db import Error, router
 
 from django_distlock.conf import configured_backends, read_config
 from django_distlock.exceptions import BackendUnavailable
-from django_distlock.jobs.runs import is_alive
+from django_distlock.jobs.rows import is_alive
 from django_distlock.locks import find_cycles, get_backend, list_records
 from django_distlock.models.tables import Clock, Job
 from django_distlock.operations.history import (

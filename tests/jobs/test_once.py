@@ -1,17 +1,18 @@
 import random
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.backends.signals import connection_created
 from django.db.models import F
+from django.test import override_settings
 from hypothesis import given
 from hypothesis import strategies as st
 
-from django_distlock import BackendUnavailable, once, testing
+from django_distlock import BackendUnavailable, StaleSnapshot, once, testing
 from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
 from tests.app.models import Item
@@ -157,19 +158,38 @@ def test_its_end_is_recorded_though_it_outlasted_its_connection(database):
     assert Job.objects.get().outcome == "succeeded"
 
 
-def test_two_who_both_hold_a_lock_still_make_one_run(database, settings):
+def overtaken(runs, around=None):
+    """Call a job, and have a second holder run it just before its start is written."""
+
     def overtake(execute, statement, *args):
-        if statement.startswith("UPDATE") and not runs:
-            in_thread(job("memory")).result(20)
+        if statement.startswith(("INSERT", "UPDATE")) and not others:
+            others.append(in_thread(job("memory")))
+            others[0].result(20)
         return execute(statement, *args)
 
     def job(backend):
         return once("job", per=HOUR, backend=backend)(lambda: runs.append(backend))
 
-    runs, memory = [], {"BACKEND": "django_distlock.backends.locmem.LocMemBackend"}
-    settings.DISTLOCK = {"default": {}, "memory": memory}
-    with connection.execute_wrapper(overtake):
-        job("default")()
+    others, memory = [], {"BACKEND": "django_distlock.backends.locmem.LocMemBackend"}
+    with override_settings(DISTLOCK={"default": {}, "memory": memory}):
+        with around or nullcontext(), connection.execute_wrapper(overtake):
+            job("default")()
+
+
+def test_two_who_both_hold_a_lock_still_make_one_run(database):
+    for _ in "the first run", "a later one":
+        overtaken(runs := [])
+        assert runs == ["memory"]
+        testing.next_period()
+
+
+@pytest.mark.stores("mysql")
+@pytest.mark.timeout(30)
+def test_a_snapshot_that_hides_the_other_run_is_an_error(store, database):
+    store.configure({"OPTIONS": {"isolation_level": "repeatable read"}})
+    # MariaDB 11.6 and later refuse the write themselves.
+    with pytest.raises((StaleSnapshot, OperationalError)):
+        overtaken(runs := [], around=transaction.atomic())
     assert runs == ["memory"]
 
 

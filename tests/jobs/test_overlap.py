@@ -11,9 +11,9 @@ from django.core.management import call_command
 from django.db import OperationalError, connection, transaction
 
 from django_distlock import BackendUnavailable, LockLost, no_overlap, once, testing
-from django_distlock.jobs import processes
+from django_distlock.jobs import rows
 from django_distlock.jobs.runs import UnscheduledRun
-from django_distlock.models.tables.once import Job, Rerun
+from django_distlock.models.tables import Job, Rerun
 from tests.app.models import Tally
 from tests.support.locks import in_thread
 from tests.support.servers import eventually
@@ -101,7 +101,7 @@ def test_a_frozen_run_elsewhere_is_alive_while_it_is_connected(
     first.result()
     first.freeze()
     call_command("distlock_release", "job", "--noinput")
-    monkeypatch.setattr(processes, "this_machine", lambda: "elsewhere")
+    monkeypatch.setattr(rows, "this_machine", lambda: "elsewhere")
     job = KINDS["due again"]()(lambda: "ran")
     assert job() is None
     assert Job.objects.get().doubted  # It had the lock, and got no answer.
@@ -183,6 +183,13 @@ def test_a_run_in_a_transaction_answers_requests_up_to_its_commit(database):
         job()
         assert in_thread(job).result(30) is None
     assert runs == [True, False]
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(("kind", "queries"), [("due again", 3), ("no_overlap", 4)])
+def test_a_run_takes_few_statements(kind, queries, django_assert_num_queries):
+    with django_assert_num_queries(queries):
+        assert KINDS[kind]()(lambda: "ran")() == "ran"
 
 
 @pytest.mark.django_db

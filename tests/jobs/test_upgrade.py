@@ -7,7 +7,7 @@ from django.test import RequestFactory
 
 from django_distlock import once, testing
 from django_distlock.decorators import idempotent
-from django_distlock.jobs import processes, tenants
+from django_distlock.jobs import rows, tenants
 from tests.support.released import released
 
 pytestmark = [pytest.mark.stores("redis"), pytest.mark.slow]
@@ -95,7 +95,7 @@ def test_neither_runs_a_period_that_the_other_has(store, database):
 @pytest.fixture
 def work_for(monkeypatch):
     """Say whose turn it is. Real tenants are in tests/packages."""
-    monkeypatch.setattr(processes, "this_machine", lambda: "elsewhere")
+    monkeypatch.setattr(rows, "this_machine", lambda: "elsewhere")
     return lambda name: monkeypatch.setattr(tenants, "_current_schema", lambda: name)
 
 

@@ -15,7 +15,7 @@ from django_distlock.jobs.modes import SYNC, run_sync
 from django_distlock.jobs.program import Watchdog, supervise
 from django_distlock.jobs.runs import Run, Start
 from django_distlock.jobs.schedule import Schedule, make_schedule
-from django_distlock.locks import Held, get_backend, lock
+from django_distlock.locks import Held, get_backend, lease_left, lock
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.utils.durations import to_seconds
 from django_distlock.utils.text import printable
@@ -133,7 +133,8 @@ class Command(LockCommand):
                     if not connection.in_atomic_block:
                         connection.close()  # The program may run for months.
                 environment = os.environ | run.environment
-                code = supervise(program, environment, held, options["grace"], dog)
+                grace = options["grace"]
+                code = supervise(program, environment, held, lease_left, grace, dog)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 raise CommandError(printable(error), returncode=status) from None
