@@ -11,6 +11,7 @@ import asyncio
 import math
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from django_distlock.backends.redis.connection import (
@@ -173,22 +174,28 @@ class LoopClient:
                 self._servers.watch(failed=True)
                 raise outcome
 
-        def call_on_worker() -> list[Any]:
-            left = deadline - monotonic()
-            if left <= 0 and self._last_failure > deadline - io_timeout:
-                # Its time ran out behind others, who found the server silent.
-                raise TimeoutError("timed out")
-            try:
-                replies = self._servers.call(commands, max(left, io_timeout / 2))
-            except OSError:
-                self._last_failure = monotonic()
-                raise
-            still_there = server is self._servers.route(commands)
-            if server and still_there and isinstance(outcome, Disconnected):
-                return server.repeated(commands, replies, outcome.run_id)
-            return replies
+        call = partial(self._call_blocking, commands, io_timeout, deadline)
+        replies = await self._workers.call(call)
+        if (
+            isinstance(outcome, Disconnected)
+            and server
+            and server is self._servers.route(commands)
+        ):
+            return server.repeated(commands, replies, outcome.run_id)
+        return replies
 
-        return await self._workers.call(call_on_worker)
+    def _call_blocking(
+        self, commands: Sequence[Command], io_timeout: float, deadline: float
+    ) -> list[Any]:
+        left = deadline - monotonic()
+        if left <= 0 and self._last_failure > deadline - io_timeout:
+            # Its time ran out behind others, who found the server silent.
+            raise TimeoutError("timed out")
+        try:
+            return self._servers.call(commands, max(left, io_timeout / 2))
+        except OSError:
+            self._last_failure = monotonic()
+            raise
 
     def _connection(self, loop: Loop, server: RedisServer) -> LoopConnection | None:
         """Return the loop's connection, if it has one or the pool has one idle."""

@@ -1,4 +1,9 @@
-"""The backend interface, as commands to the one primary that has each name."""
+"""The backend interface, as commands to the one primary that has each name.
+
+``take()`` and ``release()`` have twins for event loops. Each pair shares the code that
+makes its commands and reads the replies, and differs only in how they are sent: by
+``call()`` or by ``acall()``.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +28,7 @@ from django_distlock.backends.redis.script import (
     Commands,
     count_up,
     record_of,
+    release,
     release_alone,
     run,
 )
@@ -39,8 +45,8 @@ from django_distlock.utils.waiting import Pause
 @dataclass(slots=True)
 class RedisState:
     key: bytes
-    #: Whether the lock is known to have a queue, whose keys a release must declare.
-    has_queue: bool = False
+    #: ``release_alone()``, until the lock is known to have a queue.
+    release: Command
     #: Whether the server knows when the claim got the lock, as it does for a waiter.
     timed: bool = False
 
@@ -51,6 +57,11 @@ RedisClaim = Claim[RedisState]
 def _state(claim: RedisClaim) -> RedisState:
     assert claim.state, "take() comes before all else"
     return claim.state
+
+
+def _note_queue(claim: RedisClaim) -> None:
+    state = _state(claim)
+    state.release = release(state.key, claim.id)
 
 
 class RedisBackend(BaseBackend[RedisState]):
@@ -94,7 +105,7 @@ class RedisBackend(BaseBackend[RedisState]):
         commands = []
         for claim in claims:
             key = self.commands.key(claim.name)
-            claim.state = RedisState(key)
+            claim.state = RedisState(key, release_alone(key, claim.id))
             commands.append(self.commands.take(claim, key, claim.id, claim.note()))
         return commands
 
@@ -108,8 +119,10 @@ class RedisBackend(BaseBackend[RedisState]):
         refused, surplus = False, []
         for claim, reply in zip(claims, replies, strict=True):
             won = reply in (None, HELD, claim.note())
-            _state(claim).has_queue = reply in (HELD, COUNTED)
-            # If the command was repeated, a waiter may have listed it as the holder.
+            if reply in (HELD, COUNTED):
+                # COUNTED is a refusal. But if the SET was sent twice and won the first
+                # time, a waiter has listed this claim as the holder since.
+                _note_queue(claim)
             if not won and reply != COUNTED:
                 claim.state = None
             elif refused:
@@ -120,24 +133,14 @@ class RedisBackend(BaseBackend[RedisState]):
         return surplus
 
     def release(self, claims: Sequence[RedisClaim]) -> Sequence[RedisClaim]:
-        answers = self.call(self._releases(claims), self.io_timeout)
+        answers = self.call([_state(c).release for c in claims], self.io_timeout)
         gone, again = self._sort_releases(claims, answers)
         return [*gone, *self.release(again)] if again else gone
 
     async def arelease(self, claims: Sequence[RedisClaim]) -> Sequence[RedisClaim]:
-        answers = await self.acall(self._releases(claims), self.io_timeout)
+        answers = await self.acall([_state(c).release for c in claims], self.io_timeout)
         gone, again = self._sort_releases(claims, answers)
         return [*gone, *await self.arelease(again)] if again else gone
-
-    def _releases(self, claims: Sequence[RedisClaim]) -> list[Command]:
-        commands = []
-        for claim in claims:
-            state = _state(claim)
-            if state.has_queue:
-                commands.append(run(state.key, b"release", claim.id))
-            else:
-                commands.append(release_alone(state.key, claim.id))
-        return commands
 
     def _sort_releases(
         self, claims: Sequence[RedisClaim], answers: list[int]
@@ -150,35 +153,38 @@ class RedisBackend(BaseBackend[RedisState]):
             if answer == GONE:
                 gone.append(claim)
             elif answer == HAS_QUEUE:
-                _state(claim).has_queue = True
+                _note_queue(claim)
                 again.append(claim)
         return gone, again
 
     def wait(self, claim: RedisClaim) -> Iterator[Pause]:
         key, started, queued = self.commands.key(claim.name), monotonic(), False
-        claim.state = RedisState(key, has_queue=True, timed=True)
+        claim.state = RedisState(key, release(key, claim.id), timed=True)
         any_command = [run(key)]
         while claim.waiting:
             server = self.servers.route(any_command)
-            with self._subscriptions.join(claim, server) as subscription:
-                channel = subscription.channel
+            subscription = self._subscriptions.join(claim, server)
+            channel = subscription.channel
+            try:
                 # A failover means a subscription on the new primary.
                 while claim.waiting and server is self.servers.route(any_command):
                     io_timeout = self.io_timeout_for(claim)
                     subscription.prepare(claim, filter(None, [server]), io_timeout / 4)
                     sent = monotonic()
-                    if queued:
-                        ask = self.commands.renew(
-                            key, claim.id, channel, sent - started
-                        )
-                    else:
-                        ask = self.commands.queue(key, claim.id, claim.note(), channel)
+                    ask = (
+                        self.commands.renew(key, claim.id, channel, sent - started)
+                        if queued
+                        else self.commands.queue(key, claim.id, claim.note(), channel)
+                    )
                     (answer,) = self.call([ask], io_timeout)
                     queued = True
                     self._settle(claim, answer, sent)
                     seconds = min(-answer / 1000, self.lease / 4)
                     if answer < 0 and (yield from subscription.wait(claim, seconds)):
-                        self._settle(claim, HELD, sent)
+                        claim.grant(sent, self.lease)
+                        return
+            finally:
+                self._subscriptions.leave(claim, subscription)
 
     def _settle(self, claim: RedisClaim, answer: int, sent: float) -> None:
         if answer == GONE:
@@ -251,7 +257,7 @@ class RedisBackend(BaseBackend[RedisState]):
         return records
 
     def force(self, record: LockRecord) -> bool:
-        command = run(self.commands.key(record.name), b"release", record.id)
+        command = release(self.commands.key(record.name), record.id)
         return bool(self.call([command], self.io_timeout)[0])
 
     def ping(self) -> None:

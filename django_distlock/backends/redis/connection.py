@@ -11,6 +11,7 @@ import re
 import ssl
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -174,15 +175,22 @@ class RedisConnection:
 
     def load_script(self) -> None:
         """A server that forgets it fails a call, which leads to a new connection."""
-        try:
-            self._socket.sendall(pack(_GREETING))
-            replies = self._receive()
-            while len(replies) < len(_GREETING):
-                replies += self._receive()
-            info, loaded = replies
+        with self._closing_on_error():
+            info, loaded = self._exchange(_GREETING)
             if isinstance(loaded, ErrorReply):
                 raise loaded
             self.run_id = info_field(info, b"run_id")
+
+    def subscribe(self, channel: bytes) -> None:
+        """From now on, ``read_some()`` returns the channel's messages."""
+        with self._closing_on_error():
+            self.ask([(b"SUBSCRIBE", channel)], self._io_timeout)
+            self.set_timeout(0)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.close()
             raise
@@ -197,10 +205,7 @@ class RedisConnection:
         if io_timeout != self._io_timeout:
             self.set_timeout(io_timeout)
         try:
-            self._socket.sendall(pack(commands))
-            replies = self._receive()
-            while len(replies) < len(commands):
-                replies += self._receive()
+            replies = self._exchange(commands)
         except TimeoutError:
             raise
         except OSError as error:
@@ -208,6 +213,13 @@ class RedisConnection:
         for reply in replies:
             if type(reply) is ErrorReply and not reply.text.startswith(self.expected):
                 raise reply
+        return replies
+
+    def _exchange(self, commands: Sequence[Command]) -> list[Any]:
+        self._socket.sendall(pack(commands))
+        replies = self._receive()
+        while len(replies) < len(commands):
+            replies += self._receive()
         return replies
 
     def _receive(self) -> list[Any]:

@@ -45,8 +45,12 @@ def run(key: bytes, *arguments: bytes | str | int) -> Command:
     return (b"EVALSHA", SHA, b"5", *keys, *arguments)
 
 
+def release(key: bytes, claim_id: str | bytes) -> Command:
+    return run(key, b"release", claim_id)
+
+
 def release_alone(key: bytes, claim_id: str) -> Command:
-    """Return a quicker release for a holder without company. See ``HAS_QUEUE``."""
+    """Return a quicker release, which only answers ``HAS_QUEUE`` if there is one."""
     return (b"EVALSHA", SHA, b"1", key, b"release", claim_id)
 
 
@@ -88,12 +92,13 @@ class Commands:
     def __init__(self, prefix: str, lease: float) -> None:
         # Quoted, so that it holds no colon, brace or glob character.
         self.root = f"distlock:{quote(prefix.encode(*ENCODING), safe='')}:".encode()
+        self._tagged = [b"%b{%d}:" % (self.root, tag) for tag in range(TAGS)]
         self._lease = b"%d" % math.ceil(lease * 1000)
 
     def key(self, name: str) -> bytes:
         """Return ``distlock:<prefix>:{<tag>}:<name>:L``."""
         text = name.encode(*ENCODING)
-        return b"%b{%d}:%b:L" % (self.root, crc32(text) % TAGS, text)
+        return self._tagged[crc32(text) % TAGS] + text + b":L"
 
     def counter(self, beside: bytes | None = None) -> bytes:
         """Return the key of the token counter: the only one, or a lock's tag's."""

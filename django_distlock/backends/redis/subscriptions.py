@@ -13,9 +13,10 @@ from __future__ import annotations
 
 import math
 import secrets
+import threading
 from collections import defaultdict
-from collections.abc import Generator, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -27,7 +28,6 @@ from django_distlock.backends.redis.connection import (
     RedisServer,
 )
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 from django_distlock.utils.waiting import Pause
 
 #: Seconds before a server that refused or ignored a subscription is tried again.
@@ -35,10 +35,11 @@ RETRY_AFTER = 1.0
 
 
 class Subscription:
-    """One channel, on one server or on all of a Redlock's."""
+    """One channel on ``server`` or, without one, on all the servers of a Redlock."""
 
-    def __init__(self, channel: bytes) -> None:
+    def __init__(self, channel: bytes, server: RedisServer | None) -> None:
         self.channel = channel
+        self.server = server
         #: By id, oldest first.
         self.waiters: dict[bytes, Claim[Any]] = {}
         #: The only waiter that touches the connections.
@@ -47,6 +48,20 @@ class Subscription:
         self.news: dict[bytes, bool] = {}
         self._connections: dict[RedisServer, RedisConnection] = {}
         self._retry_at: dict[RedisServer, float] = {}
+
+    def add(self, claim: Claim[Any]) -> Subscription:
+        self.waiters[claim.id.encode()] = claim
+        self.reader = self.reader or claim
+        return self
+
+    def remove(self, claim: Claim[Any]) -> None:
+        key = claim.id.encode()
+        del self.waiters[key]
+        self.news.pop(key, None)
+        if claim is self.reader:
+            self.reader = next(iter(self.waiters.values())) if self.waiters else None
+            if self.reader:
+                self.reader.wake()
 
     def prepare(
         self, claim: Claim[Any], servers: Iterable[RedisServer], io_timeout: float
@@ -64,11 +79,9 @@ class Subscription:
             if due and server not in self._connections:
                 try:
                     connection = RedisConnection(server.endpoint, io_timeout)
+                    connection.subscribe(self.channel)
                     self._connections[server] = connection
-                    connection.ask([(b"SUBSCRIBE", self.channel)], io_timeout)
-                    connection.set_timeout(0)
                 except (OSError, Disconnected):
-                    self._disconnect(server)
                     self._retry_at[server] = monotonic() + RETRY_AFTER
 
     def wait(self, claim: Claim[Any], seconds: float) -> Generator[Pause, None, bool]:
@@ -118,46 +131,44 @@ class Subscriptions:
 
     def __init__(self, root: bytes) -> None:
         self._root = root
-        self._in_use: dict[Hashable, Subscription] = {}
         self._spare = defaultdict[RedisServer | None, list[Subscription]](list)
         self._all: WeakSet[Subscription] = WeakSet()
-        self._mutex = new_mutex()
+        #: Those that the tasks of a loop are sharing, by loop and server.
+        self._shared: dict[Hashable, Subscription] = {}
+        # Only tasks need it. Their steps run on worker threads, which get no signals.
+        # It is re-entrant, as the collector may close a waiter's generator at any time.
+        self._mutex = threading.RLock()
 
-    @contextmanager
-    def join(
-        self, claim: Claim[Any], server: RedisServer | None = None
-    ) -> Iterator[Subscription]:
-        """Give a waiter a subscription, for one server or else for all."""
-        sharing, key = (claim.loop or claim.id, server), claim.id.encode()
+    def join(self, claim: Claim[Any], server: RedisServer | None) -> Subscription:
+        """Give a waiter a subscription, which it must ``leave()``."""
+        if claim.loop is None:
+            return self._spare_or_new(server).add(claim)
         with self._mutex:
-            subscription = self._in_use.get(sharing) or self._spare_or_new(server)
-            self._in_use[sharing] = subscription
-            subscription.waiters[key] = claim
-            subscription.reader = subscription.reader or claim
-        sound = False
-        try:
-            yield subscription
-            sound = True
-        finally:
+            shared = self._shared.get((claim.loop, server))
+            subscription = (shared or self._spare_or_new(server)).add(claim)
+            self._shared[claim.loop, server] = subscription
+            return subscription
+
+    def leave(self, claim: Claim[Any], subscription: Subscription) -> None:
+        if claim.loop is None:
+            subscription.remove(claim)
+        else:
             with self._mutex:
-                del subscription.waiters[key]
-                subscription.news.pop(key, None)
-                if subscription.reader is claim:
-                    successor = next(iter(subscription.waiters.values()), None)
-                    subscription.reader = successor
-                    if successor:
-                        successor.wake()
-                if not subscription.waiters:
-                    self._in_use.pop(sharing, None)
-                    if sound and len(self._spare[server]) < POOL_SIZE:
-                        self._spare[server].append(subscription)
-                    else:  # An interrupt may have left a message half read.
-                        subscription.close()
+                subscription.remove(claim)
+                if subscription.waiters:
+                    return
+                self._shared.pop((claim.loop, subscription.server), None)
+        spare = self._spare[subscription.server]
+        # If a wait was cut short, the closed channel has the script pass over it.
+        if claim.waiting or len(spare) >= POOL_SIZE:
+            subscription.close()
+        else:
+            spare.append(subscription)
 
     def _spare_or_new(self, server: RedisServer | None) -> Subscription:
         with suppress(IndexError):
             return self._spare[server].pop()
-        subscription = Subscription(self._root + secrets.token_hex(8).encode())
+        subscription = Subscription(self._root + secrets.token_hex(8).encode(), server)
         self._all.add(subscription)
         return subscription
 

@@ -1,4 +1,7 @@
-"""The backend interface, as votes.
+"""Locks on a majority of independent Redis servers.
+
+The script and the connections are those of ``backends.redis``, whose ``quorum.py``
+sends each command to all servers. This module counts their answers as votes.
 
 Each server keeps a queue of its own, and a claim holds its lock while a majority
 of them say so. A waiter takes one ticket for all the queues. Whoever has some votes
@@ -17,6 +20,7 @@ from django.core.checks import CheckMessage
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim
+from django_distlock.backends.redis.quorum import Quorum, Replies, Requests, Voter
 from django_distlock.backends.redis.script import (
     GONE,
     HELD,
@@ -25,11 +29,11 @@ from django_distlock.backends.redis.script import (
     Commands,
     count_up,
     record_of,
+    release,
     run,
 )
 from django_distlock.backends.redis.settings import check_settings
 from django_distlock.backends.redis.subscriptions import Subscriptions
-from django_distlock.backends.redlock.quorum import Quorum, Replies, Requests, Voter
 from django_distlock.conf import BackendConfig
 from django_distlock.records import LockRecord
 from django_distlock.utils import batches
@@ -66,7 +70,7 @@ class Ballot:
         return self.id.encode() + claim.note()[len(claim.id) :]
 
     def release(self) -> Command:
-        return run(self.key, b"release", self.id)
+        return release(self.key, self.id)
 
 
 RedlockClaim = Claim[Ballot]
@@ -156,7 +160,8 @@ class RedlockBackend(BaseBackend[Ballot]):
         started, crowded = monotonic(), 0
         votes = 1  # take() may have got some.
         gaps = backoff(0.002, min(0.1, self.lease / 4))
-        with self._subscriptions.join(claim) as subscription:
+        subscription = self._subscriptions.join(claim, None)
+        try:
             while claim.waiting:
                 slowest = max(voter.connect_timeout for voter in self.voters)
                 subscription.prepare(claim, self._healthy(), 2 * slowest)
@@ -180,6 +185,8 @@ class RedlockBackend(BaseBackend[Ballot]):
                         gap *= random.uniform(0.5, 1.5)
                 # One server's grant is only a reason to count the votes again.
                 yield from subscription.wait(claim, gap)
+        finally:
+            self._subscriptions.leave(claim, subscription)
 
     def _queue(
         self, claim: RedlockClaim, channel: bytes, waited: float, ticket: int
@@ -336,7 +343,7 @@ class RedlockBackend(BaseBackend[Ballot]):
             if _claim_id(note) == record.id
         }
         if ids:
-            self._ask([run(key, b"release", id_) for id_ in ids], self.io_timeout)
+            self._ask([release(key, id_) for id_ in ids], self.io_timeout)
         return bool(ids)
 
     def ping(self) -> None:
