@@ -11,12 +11,13 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 def around_transaction_end(
     connection: BaseDatabaseWrapper,
-    before: Callable[[bool], None],
+    before: Callable[[bool], bool],
     after: Callable[[bool], None],
 ) -> None:
     """Call ``before(committing)`` and ``after(committed)`` around each ending.
 
-    ``on_commit`` would miss a rollback, a close and a failed commit.
+    ``on_commit`` would miss a rollback, a close and a failed commit. ``before``
+    returns True if it has ended the transaction by itself.
     """
 
     def hook(method: str) -> None:
@@ -25,8 +26,8 @@ def around_transaction_end(
         def hooked() -> None:
             committed = False
             try:
-                before(committing)
-                original()
+                if not before(committing):
+                    original()
                 committed = committing
             finally:
                 # SQLite keeps a transaction whose commit has failed.
@@ -72,25 +73,44 @@ def add_execute_wrapper(connection: BaseDatabaseWrapper, wrapper: Any) -> bool:
     return new
 
 
-def before_call(target: object, method: str, callback: Callable[..., None]) -> None:
-    """Call back with a method's arguments, each time that it is about to run."""
-    original = getattr(target, method)
+def around_set_autocommit(
+    connection: BaseDatabaseWrapper,
+    before_off: Callable[[], None],
+    after: Callable[[], None],
+) -> None:
+    """Call ``before_off()`` as a transaction is about to begin, and ``after()``."""
+    original = connection.set_autocommit
 
     @wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        callback(*args, **kwargs)
-        return original(*args, **kwargs)
+    def hooked(autocommit: bool, *args: Any, **kwargs: Any) -> None:
+        try:
+            if not autocommit:
+                before_off()
+            original(autocommit, *args, **kwargs)
+        finally:
+            after()
 
-    setattr(target, method, hooked)
+    vars(connection)["set_autocommit"] = hooked
+
+
+def in_own_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Return whether a transaction is open, other than that of a ``TestCase``."""
+    blocks: list[Any] = connection.atomic_blocks
+    return not (
+        connection.autocommit
+        or connection.connection is None
+        or connection.closed_in_transaction
+        or (blocks and blocks[-1]._from_testcase)
+    )
+
+
+def will_roll_back(connection: BaseDatabaseWrapper) -> bool:
+    return connection.needs_rollback or in_test_case(connection)
 
 
 def is_manual(connection: BaseDatabaseWrapper) -> bool:
     """Return whether the caller commits by itself, and no ``atomic()`` does."""
     return not (connection.in_atomic_block and connection.commit_on_exit)
-
-
-def was_closed_inside(connection: BaseDatabaseWrapper) -> bool:
-    return connection.closed_in_transaction
 
 
 def must_roll_back(connection: BaseDatabaseWrapper) -> bool:

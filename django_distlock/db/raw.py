@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -62,18 +61,19 @@ def changes_rows(sql: str) -> bool:
 
 def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:
     """Run one or more statements, and return the last one's first row."""
-    with (
-        connection.wrap_database_errors,
-        closing(connection.connection.cursor()) as cursor,
-    ):
-        if hasattr(cursor, "pgresult"):  # psycopg 3
-            # Several statements cannot be prepared, and it starts at the first result.
-            cursor.execute(sql, prepare=False)
-            while cursor.nextset():
-                pass
-        else:
-            cursor.execute(sql)
-        return cursor.fetchone() if cursor.description else None
+    with connection.wrap_database_errors:
+        cursor = connection.connection.cursor()
+        try:
+            if hasattr(cursor, "pgresult"):  # psycopg 3
+                # Several statements cannot be prepared, and it starts at the first.
+                cursor.execute(sql, prepare=False)
+                while cursor.nextset():
+                    pass
+            else:
+                cursor.execute(sql)
+            return cursor.fetchone() if cursor.description else None
+        finally:
+            cursor.close()
 
 
 def count_leading(conditions: list[str]) -> str:

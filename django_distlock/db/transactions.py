@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from django.db import connections
@@ -19,8 +19,8 @@ from django.db.transaction import atomic
 from django_distlock.compat import connections as compat
 from django_distlock.conf import read_config
 from django_distlock.db.fences import fence_for
-from django_distlock.db.fences.mysql import MySQLFence
 from django_distlock.db.fences.sqlite import SQLiteFence
+from django_distlock.db.undo import undo_log
 from django_distlock.exceptions import LockTimeout
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import at_fork
@@ -51,14 +51,15 @@ class Transaction:
         self.just_begun = False
         #: In a forked child, the parent's connection, whose transaction is not ours.
         self.inherited: object = None
-        self._undo: list[Callable[[], None]] = []
-        #: How long that list was at each savepoint.
-        self._marks: dict[str, int] = {}
+        #: The blocks whose fence it holds, so that their statements need no more.
+        self.fenced: set[object] = set()
+        self._undo = undo_log(connection)
         compat.around_transaction_end(connection, self._ending, self._ended)
-        compat.before_call(connection, "set_autocommit", self._autocommit_changing)
-        compat.after_call(connection, "set_autocommit", self._autocommit_changed)
-        compat.after_savepoint(connection, self._mark)
-        compat.after_call(connection, "savepoint_commit", self._unmark)
+        compat.around_set_autocommit(
+            connection, lambda: self.before_begin(), self._autocommit_changed
+        )
+        compat.after_savepoint(connection, self._undo.created)
+        compat.after_call(connection, "savepoint_commit", self._undo.released)
         compat.after_call(connection, "savepoint_rollback", self._rolled_back_to)
         weakref.finalize(self, maybe_open.discard, id(self))
         _all.add(self)
@@ -67,19 +68,12 @@ class Transaction:
         """Whether the application, not just a test case, is in a transaction."""
         connection = self.connection
         return (
-            not connection.autocommit
-            and connection.connection is not None
+            compat.in_own_transaction(connection)
             and connection.connection is not self.inherited
-            and not compat.was_closed_inside(connection)
-            and not compat.only_in_test_case(connection)
         )
 
     def can_commit(self) -> bool:
-        return (
-            self.is_open()
-            and not compat.must_roll_back(self.connection)
-            and not compat.in_test_case(self.connection)
-        )
+        return self.is_open() and not compat.will_roll_back(self.connection)
 
     def in_autocommit(self) -> bool:
         connection = self.connection
@@ -91,9 +85,6 @@ class Transaction:
     def is_untouched(self) -> bool:
         return not self.used and self.fence.is_untouched()
 
-    def has_write_lock(self) -> bool:
-        return self.fence.has_write_lock()
-
     def at_end(self, callback: Callable[[], None]) -> None:
         self.after_end.append(callback)
         if compat.in_test_case(self.connection):
@@ -104,23 +95,13 @@ class Transaction:
 
         The callback must not use the connection, which may be closed.
         """
-        self._undo.append(callback)
-
-    def _mark(self, sid: str) -> None:
-        self._marks[sid] = len(self._undo)
-
-    def _unmark(self, sid: str) -> None:
-        self._marks.pop(sid, None)
+        self._undo.current.callbacks.append(callback)
 
     def _rolled_back_to(self, sid: str | None) -> None:
-        if sid is None:  # What savepoint() gives where it has made none.
-            return
-        self.fence.held.clear()  # PostgreSQL has freed the locks taken since.
-        self._unwind(self._marks.get(sid, 0))
-
-    def _unwind(self, mark: int) -> None:
-        while len(self._undo) > mark:
-            self._undo.pop()()
+        if sid is not None:  # None is what savepoint() gives where it has made none.
+            self.fenced.clear()
+            self.fence.held.clear()  # PostgreSQL has freed the locks taken since.
+            self._undo.rolled_back_to(sid)
 
     def _block_ended(self) -> None:
         if compat.only_in_test_case(self.connection):
@@ -130,11 +111,7 @@ class Transaction:
         self.fence.connected()
         self._autocommit_changed()
 
-    def _autocommit_changing(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
-        if not autocommit:
-            self.before_begin()
-
-    def _autocommit_changed(self, *args: Any, **kwargs: Any) -> None:
+    def _autocommit_changed(self) -> None:
         if self.connection.autocommit or self.connection.connection is None:
             maybe_open.discard(id(self))
             self._ended(committed=True)
@@ -143,32 +120,39 @@ class Transaction:
             self.used = False
             self.fence.began()
 
-    def _ending(self, committing: bool) -> None:
+    def _ending(self, committing: bool) -> bool:
+        """Return whether the commit has been sent, along with the fence's release."""
         while self.before_end:
             self.before_end.pop()(committing)
+        return committing and self.fence.commit_and_release()
 
     def _ended(self, committed: bool) -> None:
-        if committed:
-            self._undo.clear()
-        self._unwind(0)
-        self._marks.clear()
         self.used = False
-        if isinstance(self.fence, MySQLFence):
-            self.fence.committed = committed
+        self._undo.ended(committed)
         self._let_go()
 
     def _let_go(self) -> None:
-        if not self.after_end:
+        try:
+            self.fenced.clear()
             self.fence.release()
-            return
-        with ExitStack() as stack:  # It runs all, even if one is interrupted.
-            for callback in self.after_end:
-                stack.callback(callback)
-            stack.callback(self.forget)
-            self.fence.release()
+        finally:
+            if callbacks := self.after_end:
+                self.forget()
+                _call_all(callbacks)
 
     def forget(self) -> None:
         self.before_end, self.after_end, self.backend_state = [], [], {}
+        self.fenced.clear()
+
+
+def _call_all(callbacks: list[Callable[[], None]]) -> None:
+    """Call them, last first, and go on even if one is interrupted."""
+    try:
+        while callbacks:
+            callbacks.pop()()
+    finally:
+        if callbacks:
+            _call_all(callbacks)
 
 
 def transaction_of(connection: BaseDatabaseWrapper) -> Transaction:

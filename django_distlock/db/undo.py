@@ -2,7 +2,8 @@
 
 The model layer uses it to keep an instance's version and counters in step with its
 row. An object is noted once for each open savepoint, and forgotten when it is garbage
-collected, so a long transaction does not grow memory.
+collected, so a long transaction does not grow memory. ``Transaction`` tells a
+connection's log of each savepoint, and of the end.
 """
 
 from __future__ import annotations
@@ -12,8 +13,6 @@ from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-
-from django_distlock.compat import connections as private
 
 #: By thread and database, the logs whose open transactions have raised a version.
 #: Each row that is loaded looks here, which is far quicker than finding its connection.
@@ -28,6 +27,8 @@ class Savepoint:
         #: For each changed object, what puts it back. It must not refer to the object.
         self.restorers: WeakKeyDictionary[object, Callable[[], None]]
         self.restorers = WeakKeyDictionary()
+        #: What to call after a rollback, last first.
+        self.callbacks: list[Callable[[], None]] = []
         #: The tables in which a version was raised, here or in an outer savepoint.
         self.tables = set(tables)
         self._rolled_back = False
@@ -42,6 +43,7 @@ class Savepoint:
         for owner, restore in self.restorers.items():
             outer.restorers.setdefault(owner, restore)  # The older state wins.
         self.restorers.clear()
+        outer.callbacks += self.callbacks
         outer.tables |= self.tables
         self._released_into = outer
 
@@ -49,65 +51,65 @@ class Savepoint:
         self._rolled_back = True
         while self.restorers:
             self.restorers.popitem()[1]()
+        while self.callbacks:
+            self.callbacks.pop()()
 
 
 class UndoLog:
-    """Follows the savepoints of one connection."""
+    """The open savepoints of one connection.
 
-    def __init__(self, connection: BaseDatabaseWrapper) -> None:
-        self._open = [Savepoint()]
-        self._thread, self._alias = threading.get_ident(), connection.alias
-        private.around_transaction_end(connection, lambda committing: None, self._ended)
-        private.after_savepoint(connection, self._created)
-        private.after_call(connection, "savepoint_commit", self._released)
-        private.after_call(connection, "savepoint_rollback", self._rolled_back_to)
+    It follows them only from the transaction's first use of it, as most have none.
+    A savepoint that it does not know is therefore older than all that it holds.
+    """
+
+    def __init__(self, alias: str) -> None:
+        self._open: list[Savepoint] = []
+        self._thread, self._alias = threading.get_ident(), alias
 
     @property
     def current(self) -> Savepoint:
+        if not self._open:
+            self._open.append(Savepoint())
         return self._open[-1]
 
     def note_write(self, table: object) -> None:
         self.current.tables.add(table)
         logs_with_writes.setdefault(self._thread, {})[self._alias] = self
 
-    def _created(self, sid: str) -> None:
-        self._open.append(Savepoint(sid, self.current.tables))
+    def created(self, sid: str) -> None:
+        if self._open:
+            self._open.append(Savepoint(sid, self.current.tables))
 
-    def _position(self, sid: str) -> int:
-        # One that is unknown was made before this log, so it is older than all in it.
-        found = (n for n, savepoint in enumerate(self._open) if savepoint.sid == sid)
-        return next(found, 0)
-
-    def _released(self, sid: str | None) -> None:
+    def released(self, sid: str | None) -> None:
         if sid is not None:  # None is what savepoint() gives where it has made none.
             position = max(self._position(sid), 1)
             while len(self._open) > position:
                 self._open.pop().release_into(self.current)
 
-    def _rolled_back_to(self, sid: str | None) -> None:
-        if sid is not None:
-            position = self._position(sid)
-            self._roll_back(position)
-            self._open.append(
-                Savepoint(sid, self.current.tables) if position else Savepoint()
-            )
+    def rolled_back_to(self, sid: str) -> None:
+        self._roll_back(self._position(sid))
+        self.created(sid)  # A savepoint outlives a rollback to it.
 
-    def _roll_back(self, position: int) -> None:
-        while len(self._open) > position:
-            self._open.pop().roll_back()
-
-    def _ended(self, committed: bool) -> None:
+    def ended(self, committed: bool) -> None:
         if not committed:
             self._roll_back(0)
-        self._open = [Savepoint()]
+        self._open.clear()
         if logs := logs_with_writes.get(self._thread):
             logs.pop(self._alias, None)
             if not logs:
                 del logs_with_writes[self._thread]
 
+    def _position(self, sid: str) -> int:
+        found = (n for n, savepoint in enumerate(self._open) if savepoint.sid == sid)
+        return next(found, 0)
+
+    def _roll_back(self, position: int) -> None:
+        while len(self._open) > position:
+            self._open.pop().roll_back()
+
 
 def undo_log(connection: BaseDatabaseWrapper) -> UndoLog:
     log: UndoLog | None = getattr(connection, "distlock_undo_log", None)
     if log is None:
-        log = connection.distlock_undo_log = UndoLog(connection)  # type: ignore[attr-defined]
+        log = connection.distlock_undo_log = UndoLog(connection.alias)  # type: ignore[attr-defined]
     return log

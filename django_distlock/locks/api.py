@@ -111,21 +111,24 @@ class BaseLock:
             self.names, self._options, owner, self._site, self._templates
         )
 
-    def _acquire_in_transactions(self, acquisition: Acquisition) -> None:
-        """Acquire inside whatever transactions are open, and keep it until they end."""
-        options, everything = self._options, open_transactions()
-        around = everything if options.until_commit and options.limit == 1 else []
+    def _acquire_in(
+        self, transactions: list[Transaction], acquisition: Acquisition
+    ) -> None:
+        """Acquire inside the open transactions, and keep the lock until they end."""
+        options, write_lock = self._options, ""
+        around = transactions if options.until_commit and options.limit == 1 else []
         own = around[0] if len(around) == 1 and options.on_own_connection else None
-        write_lock = next(
-            (t.connection.alias for t in everything if t.has_write_lock()), ""
-        )
+        for outer in transactions:
+            if outer.fence.has_write_lock():
+                write_lock = outer.connection.alias
+                break
         try:
             for outer in around:
                 outer.just_begun = outer.is_untouched()
             acquisition.acquire(own, write_lock)
             deadline = acquisition.asked + acquisition.timeout
             for outer in around:
-                if outer.can_commit() and outer.fence.at_entry:
+                if outer.fence.at_entry and outer.can_commit():
                     guard = guard_of(outer.connection)
                     guard.enter(acquisition, deadline, untouched=outer.just_begun)
             acquisition.check()
@@ -190,7 +193,7 @@ class lock(BaseLock):
     def __enter__(self) -> Held:
         acquisition = self._new(current_owner())
         if maybe_open:
-            self._acquire_in_transactions(acquisition)
+            self._acquire_in(open_transactions(), acquisition)
         else:
             acquisition.acquire()
         return self._open(acquisition)
@@ -273,7 +276,7 @@ class atomic_lock(BaseLock):
         self, *names: str, using: str = DEFAULT_DB_ALIAS, **options: Unpack[Keywords]
     ) -> None:
         super().__init__(*names, **options)
-        if using not in connections:
+        if using not in connections.settings:
             raise ValueError(f"using={using!r} is not in DATABASES.")
         self.using = using
         self._atomic = transaction.atomic(using)
@@ -296,7 +299,7 @@ class atomic_lock(BaseLock):
 
     def _lock_then_begin(self, acquisition: Acquisition, own: Transaction) -> None:
         """The usual order, in which no transaction is open during the wait."""
-        self._acquire_in_transactions(acquisition)
+        self._acquire_in(open_transactions(), acquisition)
         try:
             self._atomic.__enter__()
         except BaseException:
@@ -306,12 +309,13 @@ class atomic_lock(BaseLock):
 
     def _begin_then_lock(self, acquisition: Acquisition, own: Transaction) -> None:
         """For a store that keeps the lock in the transaction itself."""
+        outer = open_transactions()
         try:
             self._atomic.__enter__()
         except OperationalError as error:
             raise acquisition.runtime.backend.unavailable(error) from error
         try:
-            self._acquire_in_transactions(acquisition)
+            self._acquire_in([*outer, own] if own.is_open() else outer, acquisition)
         except BaseException as error:
             self._end(acquisition, error)
             raise
@@ -330,7 +334,7 @@ class atomic_lock(BaseLock):
         own.connection.ensure_connection()
         own.before_begin()  # The blocks around this one wait by their own timeouts.
         while True:
-            self._acquire_in_transactions(acquisition)
+            self._acquire_in(open_transactions(), acquisition)
             turn = min(SQLITE_TURN, max(deadline - monotonic(), 0.02))
             try:
                 try:

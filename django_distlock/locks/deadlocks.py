@@ -11,9 +11,9 @@ from __future__ import annotations
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from django.core.exceptions import ImproperlyConfigured
@@ -111,20 +111,18 @@ class WaitMonitor:
         #: By alias, the last question to the store. A silent one gets no second.
         self._questions: dict[str, futures.Future[list[LockRecord]]] = {}
 
-    @contextmanager
-    def watching(self, wait: Wait) -> Iterator[None]:
-        try:
-            with self._mutex:
-                self._waits.add(wait)
-                if self._thread is None:
-                    thread = threading.Thread(
-                        target=self._run, name="distlock-monitor", daemon=True
-                    )
-                    thread.start()
-                    self._thread = thread
-            yield
-        finally:
-            self._waits.discard(wait)
+    def add(self, wait: Wait) -> None:
+        with self._mutex:
+            self._waits.add(wait)
+            if self._thread is None:
+                thread = threading.Thread(
+                    target=self._run, name="distlock-monitor", daemon=True
+                )
+                thread.start()
+                self._thread = thread
+
+    def remove(self, wait: Wait) -> None:
+        self._waits.discard(wait)
 
     def _run(self) -> None:
         last_used = monotonic()

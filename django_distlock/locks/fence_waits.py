@@ -99,7 +99,8 @@ class FenceWaiter:
             if not self.fence.by_name:
                 # Any writer can have SQLite's lock, and may be waiting for our name.
                 wait.database = self.alias
-                stack.enter_context(monitor.watching(wait))
+                stack.callback(monitor.remove, wait)
+                monitor.add(wait)
             for gap in backoff(0.001, 0.05):
                 if any(use.record.writers - {self.fence} for use in uses):
                     # Another of the block's threads has it, which is no time lost.

@@ -59,13 +59,19 @@ class Guard:
         context: Any,
     ) -> Any:
         try:
-            if open_blocks.get() and (blocks := active_blocks()):
+            if open_blocks.get() and self._needs_guarding(blocks := active_blocks()):
                 return self._guard(
                     blocks, Statement(execute, sql, params, many, context)
                 )
             return execute(sql, params, many, context)
         finally:
             self.transaction.used = True
+
+    def _needs_guarding(self, blocks: list[Acquisition]) -> bool:
+        for block in blocks:
+            if block not in self.transaction.fenced or block.lost:
+                return True
+        return False
 
     def _guard(self, blocks: list[Acquisition], statement: Statement) -> Any:
         sql, transaction = statement.text, self.transaction
@@ -76,7 +82,7 @@ class Guard:
                     return self._begin_on_sqlite(fence, self._uses(blocks), statement)
             return statement.run()
         if transaction.can_commit():
-            self.fence_transaction(self._uses(blocks))
+            self._fence_transaction(blocks)
         elif transaction.in_autocommit():  # Neither, in a TestCase's transaction.
             uses, is_write = self._uses(blocks), raw.is_write(sql)
             self._record(uses, for_read=not is_write)
@@ -94,12 +100,11 @@ class Guard:
 
     def before_locking_rows(self) -> None:
         if open_blocks.get():
-            self.fence_transaction(self._uses(active_blocks()))
+            self._fence_transaction(active_blocks())
 
     def enter(self, block: Acquisition, deadline: float, *, untouched: bool) -> None:
         """Fence the open transaction for a block that is about to begin."""
-        uses = self._uses([*active_blocks(), block])
-        self.fence_transaction(uses, deadline, untouched=untouched)
+        self._fence_transaction([*active_blocks(), block], deadline, untouched)
 
     def _uses(self, blocks: list[Acquisition]) -> list[Use]:
         """Return the blocks that need the fence, each with its record."""
@@ -126,61 +131,58 @@ class Guard:
 
     # In a transaction
 
-    def fence_transaction(
+    def _fence_transaction(
         self,
-        uses: list[Use],
+        blocks: list[Acquisition],
         deadline: float | None = None,
-        *,
         untouched: bool | None = None,
     ) -> None:
-        """Hold the fence until the transaction ends, and check or evict records.
-
-        This runs before each statement, and does nothing once the fence is held.
-        """
-        fence, transaction = self.fence, self.transaction
-        for use in uses:
-            use.record.fences.add(fence)
+        """Hold the fence until the transaction ends, and check or evict records."""
+        fence, transaction, uses = self.fence, self.transaction, []
+        manual = transaction.is_manual()
+        for use in self._uses(blocks):
+            block, record = use
+            record.fences.add(fence)
             # A task cannot see, on entry, the transaction of the thread around it.
-            late_entry = transaction.is_manual() or use.block.on_event_loop
-            if late_entry and use.block.options.until_commit:
-                use.block.keep_until_end_of(transaction)
-        if not (uses := [use for use in uses if not use.record.keys <= fence.held]):
-            return
-        uses = [
-            use for use in uses if use.record.state is Recorded.YES or use.is_current()
-        ]
-        if not (keys := sorted({key for use in uses for key in use.record.keys})):
-            return
-        fresh = transaction.is_untouched() if untouched is None else untouched
-        found = self._wait(
-            uses, lambda: fence.try_lock(keys, untouched=fresh), deadline
-        )
-        if found is None:
-            return
-        for use in uses:
-            if fence.snapshot and not fresh and use.record.state is Recorded.NOT_YET:
-                raise _stale_snapshot(use.block)
-        for use in uses:
-            self._settle(use, found)
-        fence.held.update(keys)
-        fence.locked.update(keys)
+            if (manual or block.on_event_loop) and block.options.until_commit:
+                block.keep_until_end_of(transaction)
+            if record.keys <= fence.held:
+                continue
+            if record.state is Recorded.YES or use.is_current():
+                uses.append(use)
+        if uses:
+            keys = sorted({key for use in uses for key in use.record.keys})
+            fresh = transaction.is_untouched() if untouched is None else untouched
+            try_lock = partial(fence.try_lock, keys, untouched=fresh)
+            if (found := self._wait(uses, try_lock, deadline)) is None:
+                return
+            for block, record in uses if fence.snapshot and not fresh else ():
+                if record.state is Recorded.NOT_YET:
+                    raise _stale_snapshot(block)
+            for use in uses:
+                self._settle(use, found, manual=manual)
+            fence.held.update(keys)
+            fence.locked.update(keys)
+        if not unguarded.get():
+            transaction.fenced.update(blocks)
 
-    def _settle(self, use: Use, found: Holders) -> None:
+    def _settle(self, use: Use, found: Holders, *, manual: bool) -> None:
         """Act on the records that were read under the fence's lock."""
         record, fence = use.record, self.fence
-        if record.state in {Recorded.YES, Recorded.IMPOSSIBLE}:
+        if record.state in (Recorded.YES, Recorded.IMPOSSIBLE):
             self._verify(use, found)
             return
         record.state = Recorded.NO_NEED
-        with suppress(NoRecords):
-            if self.transaction.is_manual() and fence.has_records and not record.shared:
-                # With autocommit off, the block can commit and go on.
+        if manual and fence.has_records and not record.shared:
+            # With autocommit off, the block can commit and go on.
+            with suppress(NoRecords):
                 fence.store(record.names, record.holder)
                 record.state, record.stored = Recorded.YES, monotonic()
                 self.transaction.on_rollback(
                     lambda: setattr(record, "state", Recorded.NO_NEED)
                 )
-            elif earlier := _of_others(record, found):
+        elif found and (earlier := _of_others(record, found)):
+            with suppress(NoRecords):
                 fence.evict(earlier)
 
     def _verify(self, use: Use, found: Holders) -> None:
@@ -201,15 +203,14 @@ class Guard:
         """Before a block's first statement, wait for earlier holders and evict them."""
         for use in uses:
             record = use.record
-            done = record.state in {Recorded.YES, Recorded.IMPOSSIBLE} or (
+            done = record.state in (Recorded.YES, Recorded.IMPOSSIBLE) or (
                 record.shared and record.state is Recorded.NO_NEED
             )
             if record.state is Recorded.POSTPONED:
                 if for_read:
                     continue
-                if (
-                    record.deadlock
-                ):  # A copy, as a traceback would keep the block alive.
+                if record.deadlock:
+                    # A copy, as a traceback would keep the block alive.
                     raise copy(record.deadlock)
                 # While the query is open, SQLite itself refuses a stale write.
                 if not self.fence.has_unfinished_query():

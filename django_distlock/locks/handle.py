@@ -32,6 +32,7 @@ from django_distlock.signals import lock_acquired
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.mutexes import recover, recovering
+from django_distlock.utils.waiting import run_steps
 from django_distlock.utils.workers import Steps
 
 #: In ``Acquisition.kept_by``, stands for the block or the handle itself.
@@ -112,11 +113,7 @@ class Acquisition:
                 except BackendUnavailable as error:
                     outage = error
                 if outage or not self._hand_out(new):
-                    with contextlib.closing(
-                        self._wait(new, outage, only_if_free)
-                    ) as steps:
-                        for pause in steps:
-                            pause.wait()
+                    run_steps(self._wait(new, outage, only_if_free))
                 if lock_acquired.receivers:
                     self._announce(new)
         except BaseException as error:
@@ -250,7 +247,10 @@ class Acquisition:
 
     @property
     def lost(self) -> bool:
-        return any(claim.lost for claim in self.claims.values())
+        for claim in self.claims.values():
+            if claim.lost:
+                return True
+        return False
 
     def check(self) -> None:
         for claim in self.claims.values():

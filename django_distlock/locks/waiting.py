@@ -7,8 +7,9 @@ blocks on each pause, and a task awaits it, so this is written once for both.
 from __future__ import annotations
 
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
+from types import GeneratorType
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -117,39 +118,42 @@ class Waiter:
                 backend.renew([claim])
             if claim.lost or not claim.granted:
                 return self._unless_timed_out(claim)
-        lost = next((claim for claim in claims if claim.lost), None)
-        return lost is None or self._unless_timed_out(lost)
+        for claim in claims[:-1]:  # These were held while others were waited for.
+            if claim.lost:
+                return self._unless_timed_out(claim)
+        return True
 
     def _wait_for(self, claim: Claim) -> Steps:
         """Wait in the store's queue, while the monitor looks for a deadlock."""
         alias, started = self.backend.alias, monotonic()
         claim.wakeup = Wakeup()
         wait = Wait(claim, alias, interrupt=partial(self.backend.interrupt, claim))
+        pauses = self.backend.wait(claim)
         try:
-            with monitor.watching(wait), closing(self._pauses(claim)) as pauses:
-                for pause in pauses:
-                    if self.runtime.closed:
-                        raise self.runtime.closed_error()
-                    if wait.must_give_up:
-                        break
-                    if not isinstance(pause.until, Wakeup):
-                        pause.seconds = min(pause.seconds, SOCKET_PAUSE)
-                    yield pause
+            monitor.add(wait)
+            for pause in pauses:
+                if self.runtime.closed:
+                    raise self.runtime.closed_error()
+                if wait.must_give_up:
+                    break
+                if not isinstance(pause.until, Wakeup):
+                    pause.seconds = min(pause.seconds, SOCKET_PAUSE)
+                yield pause
         except Deadlock as error:  # The store has found it by itself.
             events.report_incident("deadlock", alias, claim, monotonic() - started)
             if cycle := wait.cycle:
                 raise deadlock_error(cycle) from error
             raise
+        finally:
+            monitor.remove(wait)
+            if isinstance(pauses, GeneratorType):  # A backend may give any iterator.
+                pauses.close()
         waited = monotonic() - started
         if wait.must_give_up and not claim.granted:
             events.report_incident("deadlock", alias, claim, waited, wait.holders)
             raise deadlock_error(wait.cycle)
         if claim.granted and waited >= NOTABLE_WAIT:
             events.report_incident("wait", alias, claim, waited, wait.holders)
-
-    def _pauses(self, claim: Claim) -> Steps:
-        # A generator can be closed, which a backend's own iterator may not offer.
-        yield from self.backend.wait(claim)
 
     def _start_over(self, *, after_outage: bool) -> None:
         runtime, old = self.runtime, self.claims

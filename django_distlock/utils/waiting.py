@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import select
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 LONGEST_PAUSE = 3600.0
@@ -111,6 +111,15 @@ class Pause:
                 await _readable(self.until, over)
         finally:
             timer.cancel()
+
+
+def run_steps(steps: Generator[Pause, None, None]) -> None:
+    """Run a generator on this thread, and block on each of its pauses."""
+    try:
+        for pause in steps:
+            pause.wait()
+    finally:
+        steps.close()
 
 
 async def _readable(fds: Sequence[int], over: asyncio.Event) -> None:

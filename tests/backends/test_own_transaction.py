@@ -49,7 +49,7 @@ def test_an_empty_atomic_lock_takes_few_requests(store, monkeypatch):
             with atomic_lock("a"):
                 pass
             counts.append(proxy.requests - before)
-        assert min(counts) == (6 if store.name == "mysql" else 3)
+        assert min(counts) == (5 if store.name == "mysql" else 3)
         store.configure()
 
 

@@ -162,7 +162,7 @@ class TransactionSession(AdvisorySession):
             if not self._in_first_call():
                 self.take(wanted, 0)
                 return
-            self._first_keys.update(key for _, key in wanted)
+            self._first_keys.update([key for _, key in wanted])
             self.take(wanted, 0)
             if wanted[0][0].granted:
                 run_raw(self.connection, PROTECT)
@@ -177,7 +177,7 @@ class TransactionSession(AdvisorySession):
         tries = [self.try_sql(key, claim.shared) for claim, key in wanted]
         # On a standby this fails, with an error that says why.
         condition = f"{all_of(tries)} AND NOT pg_is_in_recovery()"
-        self._first_keys.update(key for _, key in wanted)
+        self._first_keys.update([key for _, key in wanted])
         locked, self.server_id = self.fence.try_lock_early(
             [self._fence_key(claim) for claim, _ in wanted], "", condition, PROTECT
         )

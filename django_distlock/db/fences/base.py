@@ -66,11 +66,11 @@ class FenceRecord:
     keys: frozenset[Key] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.keys = frozenset((key, self.shared) for key in self.names)
+        self.keys = frozenset([(key, self.shared) for key in self.names])
 
     @property
     def may_exist(self) -> bool:
-        return self.state in {Recorded.YES, Recorded.PERHAPS}
+        return self.state in (Recorded.YES, Recorded.PERHAPS)
 
     @property
     def is_old(self) -> bool:
@@ -173,6 +173,10 @@ class Fence:
 
     def evict(self, keys: Iterable[int]) -> None:
         """Delete earlier holders' records, under a lock that is already held."""
+
+    def commit_and_release(self) -> bool:
+        """Send the commit and ``release()`` as one, or return False."""
+        return False
 
     def release(self) -> None:
         """Give back whatever does not end with the transaction by itself."""

@@ -66,8 +66,8 @@ class MySQLFence(Fence):
         self._timeout_changed = False
         #: Whether the isolation level has been seen to be other than REPEATABLE READ.
         self._fresh_reads = False
-        #: Whether the transaction is an ``atomic()`` block's, and whether it committed.
-        self._in_atomic = self.committed = False
+        #: Whether the transaction is an ``atomic()`` block's.
+        self._in_atomic = False
 
     def key(self, prefix: str, name: str) -> int:
         # Named locks are server-wide.
@@ -190,11 +190,20 @@ class MySQLFence(Fence):
                 f"DELETE FROM {TABLE} WHERE id IN ({numbers(keys)}) AND {WRITABLE}"
             )
 
+    def commit_and_release(self) -> bool:
+        # Django's own commit is wanted where it would count as a query.
+        if not (self._taken and self._in_atomic) or self.connection.queries_logged:
+            return False
+        # atomic() turns autocommit on next. If we have, the driver sends nothing.
+        results = self._results("COMMIT", *self._releases(), "SET autocommit = 1")
+        next(results)  # An error here is the commit's.
+        with suppress(Error):
+            list(results)
+            self._taken = []
+        return True
+
     def release(self) -> None:
         super().release()
-        # atomic() turns autocommit on next. If we have, the driver sends nothing.
-        if self._in_atomic and self.committed:
-            self._release("SET autocommit = 1")
         self._release()
         self._in_atomic = False
 
@@ -254,10 +263,10 @@ class MySQLFence(Fence):
     def end_write(self) -> None:
         self._release()
 
-    def _release(self, *then: str) -> None:
+    def _release(self) -> None:
         if self._taken:
             with suppress(Error):  # A connection that is gone has freed them.
-                self._run(*self._releases(), *then)
+                self._run(*self._releases())
             self._taken, self._timeout_changed = [], False
 
     def _releases(self) -> list[str]:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from django.db import DatabaseError, DataError, Error
@@ -119,8 +119,7 @@ def _try_all(keys: Sequence[Key]) -> str:
 
 
 def _parse(records: list[str]) -> Holders:
-    pairs = (record.split(" ") for record in records)
-    return {int(key): holder for key, holder in pairs}
+    return {int(key): holder for key, holder in map(str.split, records)}
 
 
 class PostgreSQLFence(Fence):
@@ -174,16 +173,14 @@ class PostgreSQLFence(Fence):
         # The records need a later statement than the lock, and psycopg2 returns only
         # the last one's result. So the first signals failure by getting the
         # transaction an id. An error would fill the log, and a setting pins RDS Proxy.
-        with self._minding_table():
-            locked, found, level, pid = run_raw(
-                self.connection,
-                f"{before} SELECT CASE WHEN NOT ({condition}) THEN pg_current_xact_id()"
-                f" WHEN NOT {_try_all(keys)} THEN pg_current_xact_id() END;"
-                f" {server.watch_client} {after}"
-                " SELECT pg_current_xact_id_if_assigned() IS NULL,"
-                f" {self._read(server, (key for key, _ in keys))},"
-                " current_setting('transaction_isolation'), pg_backend_pid()",
-            )
+        locked, found, level, pid = self._on_table(
+            f"{before} SELECT CASE WHEN NOT ({condition}) THEN pg_current_xact_id()"
+            f" WHEN NOT {_try_all(keys)} THEN pg_current_xact_id() END;"
+            f" {server.watch_client} {after}"
+            " SELECT pg_current_xact_id_if_assigned() IS NULL,"
+            f" {self._read(server, [key for key, _ in keys])},"
+            " current_setting('transaction_isolation'), pg_backend_pid()",
+        )
         self.snapshot = not level.startswith("read ")
         if locked := locked and not self.snapshot:
             self.has_records = server.table is not None
@@ -203,7 +200,7 @@ class PostgreSQLFence(Fence):
         # The records are read by a statement of their own. One that also took the
         # lock would see the table as it was a moment before the lock was free.
         read = (
-            f"SELECT {self._read(server, (key for key, _ in keys))},"
+            f"SELECT {self._read(server, [key for key, _ in keys])},"
             " current_setting('transaction_isolation')"
         )
         if keys == self._busy:  # No more errors in the server's log.
@@ -213,10 +210,7 @@ class PostgreSQLFence(Fence):
         else:
             lock = f"SAVEPOINT fence; {_insist(_try_all(keys))} RELEASE fence;"
         try:
-            with self._minding_table():
-                found, level = run_raw(
-                    self.connection, lock + server.watch_client + read
-                )
+            found, level = self._on_table(lock + server.watch_client + read)
         except DataError as error:
             if REFUSED not in str(error):
                 raise
@@ -274,15 +268,18 @@ class PostgreSQLFence(Fence):
             f" WHERE id IN ({numbers(keys)}){locking})"
         )
 
-    @contextmanager
-    def _minding_table(self) -> Iterator[None]:
-        """Look the table up again, after an error that says that it has gone."""
+    def _on_table(self, sql: str) -> Any:
+        """Run SQL that uses the table of records, and return its first row."""
         try:
-            yield
+            return run_raw(self.connection, sql)
         except DatabaseError as error:
-            if sqlstate(error.__cause__) in UNUSABLE:
-                _servers.pop(self._login, None)
+            self._mind_table(error)
             raise
+
+    def _mind_table(self, error: DatabaseError) -> None:
+        """Look the table up again, after an error that says that it has gone."""
+        if sqlstate(error.__cause__) in UNUSABLE:
+            _servers.pop(self._login, None)
 
     def _upsert(self, table: str, keys: Iterable[int], holder: str, when: str) -> str:
         return (
@@ -321,8 +318,7 @@ class PostgreSQLFence(Fence):
         self._check_room(len(locks))
         upsert = self._upsert(server.table, keys, holder, _try_all(locks))
         try:
-            with self._minding_table():
-                return run_raw(self.connection, upsert) is not None
+            return self._on_table(upsert) is not None
         except DatabaseError as error:
             if sqlstate(error.__cause__) == SERIALIZATION_FAILURE:
                 return False
@@ -335,8 +331,7 @@ class PostgreSQLFence(Fence):
         # It also waits for a writer's transaction, whose result it must see.
         free = _try_all([(key, True) for key in keys])
         read = f"SELECT CASE WHEN {free} THEN {self._read(self.server(), keys)} END"
-        with self._minding_table():
-            (found,) = run_raw(self.connection, read)
+        (found,) = self._on_table(read)
         return None if found is None else _parse(found)
 
     def erase(self, keys: Iterable[int], holder: str) -> None:
@@ -372,10 +367,10 @@ class PostgreSQLFence(Fence):
         if statement.params is not None:
             check = check.replace("%", "%%")
         try:
-            with self._minding_table():
-                result = statement.run(f"{check} {statement.sql}")
-        except DataError as error:
-            if REFUSED not in str(error):
+            result = statement.run(f"{check} {statement.sql}")
+        except DatabaseError as error:
+            self._mind_table(error)
+            if not (isinstance(error, DataError) and REFUSED in str(error)):
                 raise
             return False, None
         cursor = statement.context["cursor"].cursor
@@ -395,11 +390,9 @@ class PostgreSQLFence(Fence):
             )
         read = self._read(server, keys, "" if self._read_only else " FOR SHARE")
         self.has_records = server.table is not None
-        with self._minding_table():
-            (found,) = run_raw(
-                self.connection,
-                f"{begin} SELECT CASE WHEN {_try_all(locks)} THEN {read} END",
-            )
+        (found,) = self._on_table(
+            f"{begin} SELECT CASE WHEN {_try_all(locks)} THEN {read} END",
+        )
         return None if found is None else _parse(found)
 
     def write(self, statement: Statement) -> Any:
