@@ -5,7 +5,7 @@ from __future__ import annotations
 from django.http import HttpRequest, HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
-from django_distlock.views.refusals import refusal_for
+from django_distlock.views.responses import refusal_for
 
 
 class ConflictMiddleware(MiddlewareMixin):

@@ -31,7 +31,7 @@ from django_distlock.models.fields import (
     counter_fields,
     version_field,
 )
-from django_distlock.views.refusals import refusal_for
+from django_distlock.views.responses import refusal_for
 
 if TYPE_CHECKING:
     SerializerBase = serializers.ModelSerializer[Any]

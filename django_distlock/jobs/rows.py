@@ -50,7 +50,7 @@ class Reading:
     now: int
     #: A row for each id. One that is not stored is blank.
     jobs: list[Job]
-    #: Whether the first id has a ``Rerun``.
+    #: Whether the first id has a ``Rerun``, if that was asked.
     rerun_requested: bool
 
 
@@ -68,16 +68,18 @@ class JobTable:
     def connection(self) -> BaseDatabaseWrapper:
         return connections[self.using]  # It differs from thread to thread.
 
-    def read(self, *ids: str) -> Reading:
+    def read(self, *ids: str, with_reruns: bool = False) -> Reading:
         connection, names = self.connection, [f.attname for f in Job._meta.fields]
         now, _ = CLOCK.as_sql(None, connection)
+        asked = (
+            f"EXISTS (SELECT 1 FROM {RERUNS} WHERE job = %s)" if with_reruns else "0"
+        )
         with connection.cursor() as cursor:
             # The join gives one row with the time, even if there is no such job.
             cursor.execute(
-                f"SELECT {now}, EXISTS (SELECT 1 FROM {RERUNS} WHERE job = %s),"
-                f" {', '.join(names)} FROM (SELECT 1) AS one"
+                f"SELECT {now}, {asked}, {', '.join(names)} FROM (SELECT 1) AS one"
                 f" LEFT JOIN {JOBS} ON id IN ({', '.join(['%s'] * len(ids))})",
-                [ids[0], *ids],
+                [ids[0], *ids] if with_reruns else ids,
             )
             rows = cursor.fetchall()
         stored = {

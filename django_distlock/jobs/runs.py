@@ -25,7 +25,14 @@ from django.db import Error, router, transaction
 from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import LockError, StaleSnapshot
 from django_distlock.jobs.modes import Mode
-from django_distlock.jobs.rows import CLOCK, Columns, JobTable, Runner, is_alive
+from django_distlock.jobs.rows import (
+    CLOCK,
+    Columns,
+    JobTable,
+    Reading,
+    Runner,
+    is_alive,
+)
 from django_distlock.jobs.schedule import SECOND, Schedule
 from django_distlock.jobs.tenants import (
     current_tenant,
@@ -166,8 +173,8 @@ class Run:
         self._repeat(answer, lambda: bool(self.runner))
 
     def _try_to_start(self, held: Held) -> Start:
-        found = self.table.read(self.first_id, self.own_id)
-        job, now = self._choose_row(*found.jobs), found.now
+        found = self._read()
+        job, now = self._choose_row(found.jobs), found.now
         self.id = job.id
         columns = self.schedule.advance(job, now)
         if columns is None and not (self.retry_failed and job.outcome != Job.SUCCEEDED):
@@ -205,12 +212,16 @@ class Run:
             self.on_lost(held)  # A caller that gets the plain name will have doubts.
         return Start.STARTED
 
-    def _choose_row(self, first: Job, own: Job) -> Job:
+    def _read(self) -> Reading:
+        return self.table.read(self.first_id, self.own_id)
+
+    def _choose_row(self, jobs: list[Job]) -> Job:
         """Return this tenant's row.
 
         The first tenant to run takes the row that the name has with no tenants. So a
         job that only one tenant runs keeps the schedule that release 0.1 knows.
         """
+        first, own = jobs[0], jobs[-1]
         if first.tenant in (None, self.tenant):
             return first
         # Release 0.1 does not say whose run it was, so that one counts for all.
@@ -308,7 +319,7 @@ class UnscheduledRun(Run):
 
     def __init__(self, name: str, backend: str) -> None:
         super().__init__(name, backend, Schedule())
-        self.first_id = self.own_id = self.id = self._tenants_id(b"no overlap")
+        self.id = self._tenants_id(b"no overlap")
         self.lock_names = [self.lock_name]
         self.requests = Rerun.objects.using(self.table.using)
 
@@ -317,7 +328,7 @@ class UnscheduledRun(Run):
 
     def rerun_is_due(self) -> bool:
         """Return whether a request is open, with no run left that will see it."""
-        found = self.table.read(self.id)
+        found = self._read()
         return found.rerun_requested and found.jobs[0].outcome != Job.RUNNING
 
     def put_off(self, callback: Callable[[], object]) -> bool:
@@ -325,6 +336,9 @@ class UnscheduledRun(Run):
         if inside := transaction_of(self.table.connection).can_commit():
             transaction.on_commit(callback, self.table.using)
         return inside
+
+    def _read(self) -> Reading:
+        return self.table.read(self.id, with_reruns=True)
 
     def _exclude_old_processes(self, job: Job, held: Held) -> None:
         """Release 0.1 has no such runs."""

@@ -8,23 +8,19 @@ end, and removed after a failure only if running the view again is known to be s
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import functools
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from django.core.exceptions import (
-    BadRequest,
     ImproperlyConfigured,
-    PermissionDenied,
-    SuspiciousOperation,
 )
 from django.db import Error, connections, transaction
-from django.http import Http404, HttpResponse, HttpResponseBase
+from django.http import HttpResponse, HttpResponseBase
 from django.utils.translation import gettext as _
 
-from django_distlock.compat.apis import api_status
 from django_distlock.compat.connections import in_test_case
 from django_distlock.compat.requests import queued_messages
 from django_distlock.db.transactions import transaction_of
@@ -33,45 +29,67 @@ from django_distlock.jobs import tenants
 from django_distlock.jobs.results import AlreadyStored, Result, Writes
 from django_distlock.locks import Held, atomic_lock, get_backend, lock
 from django_distlock.models.tables import StoredResponse
-from django_distlock.views import recording, transactions
+from django_distlock.views import responses, transactions
 from django_distlock.views.calls import ViewCall
-from django_distlock.views.identity import Identity, digest
-from django_distlock.views.refusals import Refusal, busy, refusal_for
+from django_distlock.views.identity import (
+    Identity,
+    Policy,
+    Unidentifiable,
+    digest,
+    identify,
+)
+from django_distlock.views.responses import Refusal, refusal_for
 from django_distlock.views.state import LockedSession
 
+SAFE_METHODS = {"GET", "HEAD", "OPTIONS", "TRACE"}
 #: What listings and metrics call these locks.
 TEMPLATE = "idempotent:{request}"
 #: Seconds for which a browser's second click waits for the first.
 DOUBLE_CLICK_WAIT = 10
 #: On a request whose view has called ``allow_retry()``.
 RETRY_ALLOWED = "distlock_retry_allowed"
-#: What Django answers with a 4xx.
-CLIENT_ERRORS = (BadRequest, Http404, PermissionDenied, SuspiciousOperation)
 
 
-@dataclass(frozen=True)
-class Storage:
-    """The decorator's arguments that say how a request is run and recorded."""
+async def respond(policy: Policy, call: ViewCall) -> Any:
+    """Answer any request to an ``@idempotent`` view."""
 
-    atomic: bool
-    allow_retry: bool
-    ttl: float
-    backend: str
-    using: str
+    def prepare() -> KeyedRequest | None:  # It may take queries.
+        identity = identify(policy, call)
+        return KeyedRequest(policy, call, identity) if identity else None
+
+    # One handler may call another that is decorated too, as PATCH calls PUT.
+    if call.http.method in SAFE_METHODS or hasattr(call.http, "idempotency_key"):
+        return await call.run()
+    try:
+        request = await call.mode.call(prepare)
+    except Unidentifiable as error:
+        return error.refusal.response(call.http)
+    if request is None:
+        return await call.run()
+    if not call.mode.is_async:
+        return await request.respond()
+    # Django cancels an async view if its client hangs up. That client will send its
+    # request again, and should then get the real answer.
+    task = asyncio.ensure_future(request.respond())
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
 
 
 class KeyedRequest:
     """One request that has a key."""
 
-    def __init__(self, storage: Storage, call: ViewCall, identity: Identity) -> None:
-        self.storage, self.using = storage, storage.using
+    def __init__(self, policy: Policy, call: ViewCall, identity: Identity) -> None:
+        self.policy, self.using = policy, policy.using
         self.call, self.http = call, call.http
         self.identity = identity
-        self.atomic = storage.atomic and not call.mode.is_async
+        self.atomic = policy.atomic and not call.mode.is_async
         self.result = Result(
-            self.using, identity.id, identity.owner, storage.ttl, identity.old_id
+            self.using, identity.id, identity.owner, policy.ttl, identity.old_id
         )
-        self.lock_names = _lock_names(identity)
+        self.lock_names = identity.lock_names
         self.session = LockedSession(self.http)
         self.writes = Writes(self.using, self._before_other_database)
         #: The request's transactions, under ``ATOMIC_REQUESTS``.
@@ -86,7 +104,7 @@ class KeyedRequest:
             and transactions.has_only_read(block)
         ]
         #: Whether the start is recorded before the view is called.
-        self.record_first = not storage.allow_retry and (
+        self.record_first = not policy.allow_retry and (
             not self.atomic or self._cannot_record_midway()
         )
         #: What middleware has added, and will add to a repeat as well.
@@ -123,16 +141,16 @@ class KeyedRequest:
                 if self.call.started:
                     raise
                 if len(self.lock_names) > 1 and timeout.name == self.lock_names[0]:
-                    self.lock_names = self.lock_names[-1:]  # See _lock_names().
+                    self.lock_names = self.lock_names[-1:]  # See Identity.
                 elif self.identity.in_form and not self.waited:
                     self.waited = True
                 else:
                     raise
 
     def _lock(self, *, atomic: bool) -> Any:
-        options: dict[str, Any] = {"backend": self.storage.backend}
+        options: dict[str, Any] = {"backend": self.policy.backend}
         if self.waited:
-            usual = get_backend(self.storage.backend).config.timeout
+            usual = get_backend(self.policy.backend).config.timeout
             options["timeout"] = min(usual, DOUBLE_CLICK_WAIT)
         kind = functools.partial(atomic_lock, using=self.using) if atomic else lock
         names = dict.fromkeys(self.lock_names, TEMPLATE)
@@ -174,11 +192,13 @@ class KeyedRequest:
             self.session.reload()  # The first click may have changed it.
         record = self.result.find()
         changed = record and record.fingerprint != identity.fingerprint
-        in_form = identity.in_form and not self.waited
-        if changed and in_form and "text/html" in self.http.headers.get("Accept", ""):
+        by_browser = identity.in_form and "text/html" in self.http.headers.get(
+            "Accept", ""
+        )
+        if changed and by_browser and not self.waited:
             # Someone went back to the form, changed it, and sent it again.
             id = digest(identity.id, identity.fingerprint)
-            self.result = Result(self.using, id, identity.owner, self.storage.ttl)
+            self.result = Result(self.using, id, identity.owner, self.policy.ttl)
             record = self.result.find()
         if record:
             return self._answer_repeat(record)
@@ -199,7 +219,7 @@ class KeyedRequest:
             return Refusal(409, "outcome_unknown", detail).response(self.http)
         # Release 0.1 did not note an owner, so its reply could be someone else's.
         ours = record.owner is not None or self.identity.unambiguous
-        if ours and (response := recording.replay(record, self.http)):
+        if ours and (response := responses.replay(record, self.http)):
             return response
         detail = _("This request was carried out, but its answer was not kept.")
         return Refusal(409, "already_done", detail).response(self.http)
@@ -211,13 +231,13 @@ class KeyedRequest:
                 response = await self.call.run()
                 return await self.call.mode.call(self.call.rendered, response)
         except Exception as error:
-            self.declined = _is_a_refusal(error)
+            self.declined = responses.is_a_refusal(error)
             raise
         finally:
             del vars(self.http)["idempotency_key"]
 
     def _finish(self, response: HttpResponseBase, held: Held) -> HttpResponseBase:
-        if not recording.is_final(response):
+        if not responses.is_final(response):
             self.declined = response.status_code < 500 or "Retry-After" in response
             if self.atomic:  # It will be sent again, so it must not have happened.
                 transaction.set_rollback(True, self.using)
@@ -234,7 +254,7 @@ class KeyedRequest:
         added = [
             m for m in queued_messages(self.http) if m not in self.earlier_messages
         ]
-        columns = recording.columns(response, added)
+        columns = responses.to_columns(response, added)
         self.session.save()
         if not self.pending:
             columns["fingerprint"] = self.identity.fingerprint
@@ -260,7 +280,7 @@ class KeyedRequest:
 
     def _before_other_database(self, alias: str) -> None:
         """Record the start now, since the transaction will not cover this write."""
-        if self.pending or self.storage.allow_retry:
+        if self.pending or self.policy.allow_retry:
             return
         if connections[self.using].vendor == "sqlite":
             raise ImproperlyConfigured(
@@ -321,26 +341,4 @@ class KeyedRequest:
         record = self.result.find()
         if record and record.status != record.STARTED:
             return self._answer_repeat(record)
-        return busy().response(self.http)
-
-
-def _lock_names(identity: Identity) -> list[str]:
-    """Return the names to lock. The last is the one that keeps out a repeat.
-
-    Release 0.1 locks one name for all owners of an id, so an owner takes that too,
-    to exclude old processes. The first name shows that a new process has it. If that
-    one is busy, no old process can be running, and the owner's own name is enough.
-    """
-    name = f"idempotent:{identity.old_id}"
-    if not identity.owner:
-        return [name]
-    own = tenants.for_tenant(f"idempotent:{identity.id}", identity.owner)
-    # Names are locked in sorted order, and "-" comes before ":".
-    return [f"idempotent-owned:{identity.old_id}", name, own]
-
-
-def _is_a_refusal(error: Exception) -> bool:
-    """Return whether an exception is a view's way of saying no."""
-    if refusal := refusal_for(error):
-        return refusal.status < 500 or bool(refusal.retry_after)
-    return isinstance(error, CLIENT_ERRORS) or api_status(error) < 500
+        return responses.busy().response(self.http)

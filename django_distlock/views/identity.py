@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from io import BytesIO
@@ -23,18 +23,25 @@ from django.core.files.uploadhandler import load_handler
 from django.http import HttpRequest, QueryDict
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from django.utils.datastructures import MultiValueDict
+from django.utils.translation import gettext as _
 
 from django_distlock.compat import requests as private
 from django_distlock.compat.apis import in_ninja
+from django_distlock.jobs import tenants
 from django_distlock.jobs.results import sha256
+from django_distlock.models.tables import StoredResponse
+from django_distlock.utils import logger
 from django_distlock.utils.keys import to_bytes
 from django_distlock.views.calls import ViewCall
+from django_distlock.views.responses import Refusal
 
 FIELD = "idempotency_key"
 SESSION_KEY = "_distlock_caller"
 MAX_KEY_LENGTH = 255
 MULTIPART, URLENCODED = "multipart/form-data", "application/x-www-form-urlencoded"
 CHUNK = 64 * 1024
+
+Callback = Callable[..., object]
 
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*)"')
 _BARE = re.compile(r"[!#-+\--~]*")  # Visible ASCII, but for quotes and commas.
@@ -58,6 +65,21 @@ def _plain(value: object) -> str:
 
 
 @dataclass(frozen=True)
+class Policy:
+    """The arguments of ``@idempotent``."""
+
+    required: bool
+    atomic: bool
+    allow_retry: bool
+    key: Callback | None
+    scope: Callback | str | None
+    fingerprint: Callback | None
+    ttl: float
+    backend: str
+    using: str
+
+
+@dataclass(frozen=True)
 class Identity:
     """What a request with a key is compared by."""
 
@@ -74,8 +96,86 @@ class Identity:
     #: Whether the key came in the field of an HTML form.
     in_form: bool
 
+    @property
+    def lock_names(self) -> list[str]:
+        """Return the names to lock. The last is the one that keeps out a repeat.
 
-def caller(call: ViewCall) -> list[str] | None:
+        Release 0.1 locks one name for all owners of an id, so an owner takes that too,
+        to exclude old processes. The first name shows that a new process has it. If
+        that one is busy, no old process can be running, and the last name is enough.
+        """
+        name = f"idempotent:{self.old_id}"
+        if not self.owner:
+            return [name]
+        own = tenants.for_tenant(f"idempotent:{self.id}", self.owner)
+        # Names are locked in sorted order, and "-" comes before ":".
+        return [f"idempotent-owned:{self.old_id}", name, own]
+
+
+class Unidentifiable(Exception):
+    """The request cannot be told from others, so the view must not run."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        self.refusal = Refusal(400, code, detail)
+
+
+def identify(policy: Policy, call: ViewCall) -> Identity | None:
+    """Return what a request is compared by, or None if it is to run unrecorded."""
+    content = Content(call)
+    key = _ask(call, policy.key) if policy.key else content.key()
+    if key is None:
+        if not policy.required:
+            return None
+        raise Unidentifiable("no_key", _("This request needs an Idempotency-Key."))
+    if not 0 < len(key := str(key)) <= MAX_KEY_LENGTH:
+        detail = _("The idempotency key is malformed, or over 255 characters.")
+        raise Unidentifiable("bad_key", detail)
+    return _identity(policy, call, key, content)
+
+
+def _identity(policy: Policy, call: ViewCall, key: str, content: Content) -> Identity:
+    who, client = _caller(call), _api_client(call)
+    scope = _ask(call, policy.scope) if callable(policy.scope) else policy.scope
+    scope = getattr(scope, "pk", scope)  # AnonymousUser has none.
+    has_scope = scope not in (None, "")
+    own_scope = has_scope and callable(policy.scope)
+    by_session = who is not None and who[0] == "session"
+    if by_session and own_scope:
+        who, by_session = None, False  # The same guest, with or without a cookie.
+    if not (who or has_scope or client):
+        detail = _("An idempotency key needs a login or a session here.")
+        raise Unidentifiable("no_caller", detail)
+    method, path = call.http.method, call.http.path
+    id = old_id = digest(method, path, who, scope, key)
+    if by_session and client:  # The same client, with or without a cookie.
+        id = digest(method, path, None, scope, key)
+    tenant = tenants.current_tenant()
+    if tenants.shares_table(tenant, StoredResponse, policy.using):
+        unambiguous = by_session  # Each tenant may have a user 1.
+    else:
+        unambiguous = bool(who or own_scope or not client)
+    data = _ask(call, policy.fingerprint) if policy.fingerprint else content.data()
+    return Identity(
+        key=key,
+        id=id,
+        old_id=old_id,
+        fingerprint=digest(data),
+        owner="/".join(filter(None, [tenant, client])),
+        # A key from a callback may be an event's id, which two tenants can get.
+        unambiguous=unambiguous or (not policy.key and _is_random(key)),
+        in_form=not policy.key and "Idempotency-Key" not in call.http.headers,
+    )
+
+
+def _ask(call: ViewCall, callback: Callback) -> Any:
+    try:
+        return call.ask(callback)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        logger.info("An @idempotent callback refused a request.", exc_info=error)
+        raise Unidentifiable("malformed", _("The request is malformed.")) from error
+
+
+def _caller(call: ViewCall) -> list[str] | None:
     """Return what tells this user or visitor from all others, if anything does."""
     user = getattr(call.request, "user", None)
     if user and user.is_authenticated and getattr(user, "pk", None) is not None:
@@ -87,12 +187,12 @@ def caller(call: ViewCall) -> list[str] | None:
     return None
 
 
-def is_random(key: str) -> bool:
+def _is_random(key: str) -> bool:
     """Return whether a key is a random UUID, which no other client would pick."""
     return bool(_UUID4.fullmatch(key.replace("-", "").lower()))
 
 
-def api_client(call: ViewCall) -> str:
+def _api_client(call: ViewCall) -> str:
     """Return a digest of whom Ninja has authenticated, unless that is the user."""
     auth: Any = getattr(call.http, "auth", None) if in_ninja(call.http) else None
     if auth is None or auth is True or auth is getattr(call.http, "user", None):
@@ -185,8 +285,8 @@ class Content:
             parser = MultiPartParser(http.META, body, handlers, http.encoding)
             values, files = parser.parse()
             with ExitStack() as stack:
-                for _, uploads in files.lists():
-                    for upload in uploads:
+                for name in files:
+                    for upload in files.getlist(name):
                         stack.callback(upload.close)
                 return _fields(values, files)
         limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE

@@ -20,7 +20,7 @@ from rest_framework.exceptions import ValidationError
 from django_distlock import held_locks, testing
 from django_distlock.decorators import idempotent
 from django_distlock.models.tables import StoredResponse
-from django_distlock.views.recording import MAX_BODY
+from django_distlock.views.responses import MAX_BODY
 from tests.app.models import Tally
 from tests.app.urls import KINDS
 from tests.support.locks import in_thread
