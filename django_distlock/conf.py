@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,16 @@ class BackendConfig:
         if (value := NullBooleanField().to_python(text)) is None:
             raise self.error(f"OPTIONS[{option!r}] must be True or False.")
         return value
+
+
+def split_location(location: object) -> list[object]:
+    """Return the servers of a LOCATION: a list, or URLs with commas between them."""
+    if isinstance(location, list | tuple):
+        return [item for listed in location for item in split_location(listed)]
+    if isinstance(location, str):
+        # Only before a scheme, since a password may hold a comma.
+        return list(re.split(r"[\s,;]+(?=[\w+]+://)", location.strip(" \n,")))
+    return [location]
 
 
 def configured_backends() -> dict[str, Any]:

@@ -8,8 +8,9 @@ shortest example.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from django.core.checks import CheckMessage
 
@@ -23,6 +24,10 @@ from django_distlock.utils.workers import Workers
 
 #: The least and the most that one answer from a store is waited for, in seconds.
 MIN_IO_TIMEOUT, MAX_IO_TIMEOUT = 1.0, 5.0
+#: Seconds in which a request that is still on its way will have reached the store.
+IN_FLIGHT = 0.1
+
+T = TypeVar("T")
 
 
 class BaseBackend(ABC, Generic[State]):
@@ -167,3 +172,40 @@ class BaseBackend(ABC, Generic[State]):
             f" Check the server, and DISTLOCK[{self.alias!r}].",
             backend=self.alias,
         )
+
+
+class PendingReleases(Generic[T]):
+    """Releases that a store has yet to confirm. ``release()`` tries some again."""
+
+    def __init__(self, release: Callable[[list[T]], object], lease: float) -> None:
+        self._release = release
+        self._lease = lease
+        #: Each release, with the time to give up on it.
+        self._entries: deque[tuple[T, float]] = deque()
+        self._next_try = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def add(self, items: Iterable[T]) -> None:
+        now = monotonic()
+        if not self._entries:
+            self._next_try = now + IN_FLIGHT
+        # After two leases out of reach, the store has dropped them by itself.
+        self._entries.extend([(item, now + 2 * self._lease) for item in items])
+
+    def retry(self) -> None:
+        if monotonic() >= self._next_try:
+            self.flush()
+
+    def flush(self) -> None:
+        started = monotonic()
+        batch = [self._entries.popleft() for _ in range(len(self._entries))]
+        try:
+            if batch:
+                self._release([item for item, _ in batch])
+        except Exception:
+            self._entries.extend([entry for entry in batch if entry[1] > started])
+            # Rest for as long as the try took, so that renewals get their turn.
+            self._next_try = 2 * monotonic() - started
+            raise

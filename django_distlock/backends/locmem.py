@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from threading import RLock
 from time import time_ns
 
 from django_distlock.backends.base import BaseBackend
@@ -11,14 +12,14 @@ from django_distlock.backends.claims import Claim, count_granted, read_note
 from django_distlock.conf import BackendConfig
 from django_distlock.records import LockRecord
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 from django_distlock.utils.process import this_process
 from django_distlock.utils.waiting import Pause
 
 
 class _Memory:
     def __init__(self) -> None:
-        self.mutex = new_mutex()
+        # Re-entrant, as a signal handler or a finalizer may take a lock at any point.
+        self.mutex = RLock()
         self.queues: dict[str, dict[str, Claim]] = {}
         self.token = 0
 

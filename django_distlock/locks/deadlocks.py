@@ -8,8 +8,6 @@ or runs an older release, the next does so a little later.
 
 from __future__ import annotations
 
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent import futures
@@ -24,13 +22,12 @@ from django_distlock.exceptions import BackendUnavailable, Deadlock
 from django_distlock.locks.runtime import get_runtime, runtimes
 from django_distlock.records import LockRecord
 from django_distlock.utils import logger
-from django_distlock.utils.background import in_background
+from django_distlock.utils.background import UpkeepThread, in_background
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 from django_distlock.utils.process import at_fork
 
-#: Seconds between the monitor's rounds, and without a wait before its thread ends.
-TICK, IDLE = 0.1, 3.0
+#: Seconds between the monitor's rounds.
+TICK = 0.1
 #: Seconds that a caller waits before it is suspected, and between two searches.
 SUSPECT_AFTER, SEARCH_EVERY = 0.4, 0.25
 #: Seconds for which a cycle must last. Listings are not taken at one instant, so
@@ -103,8 +100,7 @@ class WaitMonitor:
 
     def reset(self) -> None:
         self._waits: set[Wait] = set()
-        self._mutex = new_mutex()
-        self._thread: threading.Thread | None = None
+        self._thread = UpkeepThread("distlock-monitor", TICK, self._tick)
         self._next_search = 0.0
         #: By alias and name: when its holders were looked up, and who they were.
         self._holders: dict[tuple[str, str], tuple[float, list[LockRecord]]] = {}
@@ -112,35 +108,24 @@ class WaitMonitor:
         self._questions: dict[str, futures.Future[list[LockRecord]]] = {}
 
     def add(self, wait: Wait) -> None:
-        with self._mutex:
-            self._waits.add(wait)
-            if self._thread is None:
-                thread = threading.Thread(
-                    target=self._run, name="distlock-monitor", daemon=True
-                )
-                thread.start()
-                self._thread = thread
+        self._waits.add(wait)
+        self._thread.used = True
+        if not self._thread.running:
+            self._thread.start()
 
     def remove(self, wait: Wait) -> None:
         self._waits.discard(wait)
 
-    def _run(self) -> None:
-        last_used = monotonic()
-        while True:
-            time.sleep(TICK)
-            with self._mutex:
-                # An interrupt can keep a caller from removing its own wait.
-                self._waits -= {w for w in self._waits.copy() if w.claim.closed}
-                if waits := list(self._waits.copy()):
-                    last_used = monotonic()
-                elif monotonic() - last_used > IDLE:
-                    self._thread = None
-                    return
-            try:
-                self._search(waits)
-                self._note_holders(waits)
-            except Exception:
-                logger.exception("The search for deadlocks failed.")
+    def _tick(self) -> bool:
+        # An interrupt can keep a caller from removing its own wait.
+        self._waits -= {wait for wait in self._waits.copy() if wait.claim.closed}
+        waits = list(self._waits.copy())
+        try:
+            self._search(waits)
+            self._note_holders(waits)
+        except Exception:
+            logger.exception("The search for deadlocks failed.")
+        return bool(waits)
 
     def _note_holders(self, waits: list[Wait]) -> None:
         now, lookups = monotonic(), 0

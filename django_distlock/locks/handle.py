@@ -23,7 +23,7 @@ from weakref import ref
 from django_distlock.backends.claims import EXPIRED, Caller, Claim, Stage
 from django_distlock.db.fences import FenceRecord
 from django_distlock.db.transactions import Transaction
-from django_distlock.exceptions import BackendUnavailable, Deadlock, LockError, LockLost
+from django_distlock.exceptions import BackendUnavailable, Deadlock, LockLost
 from django_distlock.locks import events
 from django_distlock.locks.options import Options
 from django_distlock.locks.runtime import get_runtime
@@ -31,7 +31,6 @@ from django_distlock.locks.waiting import Waiter
 from django_distlock.signals import lock_acquired
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import recover, recovering
 from django_distlock.utils.waiting import run_steps
 from django_distlock.utils.workers import Steps
 
@@ -116,8 +115,8 @@ class Acquisition:
                     run_steps(self._wait(new, outage, only_if_free))
                 if lock_acquired.receivers:
                     self._announce(new)
-        except BaseException as error:
-            self._give_up(error)
+        except BaseException:
+            self._give_up()
             raise
 
     async def aacquire(self, *, only_if_free: bool = False) -> None:
@@ -135,11 +134,11 @@ class Acquisition:
                     await backend.workers.drive(steps, new[0].deadline)
                 if lock_acquired.receivers:  # They may block.
                     await backend.workers.call(partial(self._announce, new))
-        except GeneratorExit as error:  # The task was dropped, and can await no more.
-            backend.workers.submit(partial(self._give_up, error))
+        except GeneratorExit:  # The task was dropped, and can await no more.
+            backend.workers.submit(self._give_up)
             raise
-        except BaseException as error:
-            await backend.workers.call(partial(self._give_up, error))
+        except BaseException:
+            await backend.workers.call(self._give_up)
             raise
 
     def _claim(
@@ -225,16 +224,12 @@ class Acquisition:
         for claim in new:
             events.send(lock_acquired, self.runtime.backend, claim, waited=waited)
 
-    def _give_up(self, error: BaseException) -> None:
+    def _give_up(self) -> None:
         """Undo an acquisition that failed, or was interrupted or cancelled."""
-        interrupted = not isinstance(error, LockError)
-        if interrupted:
-            recover()
         self.release()
-        if interrupted:
-            # Its last request may reach the store after that release, so repeat it.
-            unanswered = [claim for claim in self.claims.values() if not claim.granted]
-            self.runtime.renewer.pending.add(unanswered)
+        # Its last request may reach the store after that release, so repeat it.
+        unanswered = [claim for claim in self.claims.values() if not claim.granted]
+        self.runtime.renewer.release_later(unanswered)
 
     @property
     def active(self) -> bool:
@@ -274,8 +269,7 @@ class Acquisition:
                     name=name,
                     backend=self.options.backend,
                 )
-            with recovering():
-                claim.token = self.runtime.backend.token(claim)
+            claim.token = self.runtime.backend.token(claim)
             if claim.token is None:
                 claim.lose()
                 raise self._loss_error(claim)

@@ -7,64 +7,22 @@ with the first lock, and ends when none has been asked for in a while.
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
 
-from django_distlock.backends.base import BaseBackend
+from django_distlock.backends.base import BaseBackend, PendingReleases
 from django_distlock.backends.claims import EXPIRED, Claim, Stage
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.locks import events
 from django_distlock.utils import logger
+from django_distlock.utils.background import UpkeepThread
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 from django_distlock.utils.workers import Workers
 
 #: Seconds between rounds, and the age at which a claim is worth listing.
 TICK = 0.2
-#: Seconds without a lock after which the thread ends.
-IDLE = 3.0
-#: Seconds in which a request that is still on its way will have reached the store.
-IN_FLIGHT = 0.1
-
-
-class PendingReleases:
-    """Releases that the store has yet to confirm."""
-
-    def __init__(self, backend: BaseBackend) -> None:
-        self._backend = backend
-        #: Each claim, with the time to give up on it.
-        self._entries: deque[tuple[Claim, float]] = deque()
-        self._next_try = 0.0
-
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
-    def add(self, claims: Sequence[Claim]) -> None:
-        now = monotonic()
-        if not self._entries:
-            self._next_try = now + IN_FLIGHT
-        # After two leases out of reach, the store has dropped them by itself.
-        give_up = now + 2 * self._backend.lease
-        self._entries.extend((c, give_up) for c in claims if c.state is not None)
-
-    def retry(self) -> None:
-        if monotonic() >= self._next_try:
-            self.flush()
-
-    def flush(self) -> None:
-        started = monotonic()
-        batch = [self._entries.popleft() for _ in range(len(self._entries))]
-        try:
-            if batch:
-                self._backend.release([claim for claim, _ in batch])
-        except Exception:
-            self._entries.extend(entry for entry in batch if entry[1] > started)
-            # Rest for as long as the try took, so that renewals get their turn.
-            self._next_try = 2 * monotonic() - started
-            raise
 
 
 class LeaseRenewer:
@@ -77,10 +35,15 @@ class LeaseRenewer:
         owned: dict[tuple[object, str], Claim],
     ) -> None:
         self.backend = backend
-        self.pending = PendingReleases(backend)
-        self.running = False
-        #: Set by each acquisition, since most come and go between two rounds.
-        self.used = False
+        self.pending = PendingReleases[Claim](
+            lambda some: backend.release(some), backend.lease
+        )
+        self.thread = UpkeepThread(
+            f"distlock-renewer-{backend.alias}",
+            min(TICK, backend.lease / 10),
+            self._tick,
+            self._rest,
+        )
         #: Whether to close the backend when the thread ends, or only let it rest.
         self.close_when_idle = False
         self._claims = claims
@@ -88,55 +51,32 @@ class LeaseRenewer:
         # Callbacks get threads of their own, so that a slow one costs no other lock.
         self._callbacks = Workers(backend.alias)
         self._failing: set[str] = set()
-        self._mutex = new_mutex()
-        self._publishing = new_mutex()
+        self._publishing = threading.RLock()
         #: When a listing last asked to see every lock that is held, however young.
         self._listed = 0.0
-        self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
-        with self._mutex:
-            if not self.running and not self._stopped.is_set():
-                name = f"distlock-renewer-{self.backend.alias}"
-                self._thread = threading.Thread(
-                    target=self._run, name=name, daemon=True
-                )
-                self._thread.start()
-                self.running = True
+    def release_later(self, claims: Iterable[Claim]) -> None:
+        """Go on releasing claims until the store confirms it."""
+        if stored := [claim for claim in claims if claim.state is not None]:
+            self.pending.add(stored)
 
     def stop(self) -> None:
-        self._stopped.set()
-        if self._thread and self._thread.is_alive():
-            self._thread.join(self.backend.io_timeout)
+        self.thread.stop(self.backend.io_timeout)
 
     def publish_now(self) -> None:
         """Have every lock that is held listed now, not in a round or two."""
         self._listed = monotonic()
-        if self.running:
+        if self.thread.running:
             self._attempt(self._publish)
 
-    def _run(self) -> None:
-        backend, last_used = self.backend, monotonic()
-        while not self._stopped.wait(min(TICK, backend.lease / 10)):
-            if self._thread is not threading.current_thread():
-                return  # An interrupt in start() has led to a second thread.
-            for task in self._renew, self._clear_up, self.pending.retry, self._publish:
-                self._attempt(task)
-            if self._needed():
-                self.used, last_used = False, monotonic()
-            elif monotonic() - last_used > IDLE:
-                self._attempt(backend.close if self.close_when_idle else backend.rest)
-                with self._mutex:
-                    # A caller sets `used` and then reads `running`, and we do the
-                    # reverse. So either it starts a new thread, or this one goes on.
-                    self.running = False
-                    if not self._needed():
-                        return
-                    self.running = True
+    def _tick(self) -> bool:
+        for task in self._renew, self._clear_up, self.pending.retry, self._publish:
+            self._attempt(task)
+        return bool(self._claims or self._owned or self.pending)
 
-    def _needed(self) -> bool:
-        return bool(self.used or self._claims or self._owned or self.pending)
+    def _rest(self) -> None:
+        backend = self.backend
+        self._attempt(backend.close if self.close_when_idle else backend.rest)
 
     def _attempt(self, task: Callable[[], None]) -> None:
         """Run a task. Log the first failure in a row, and carry on."""
@@ -194,7 +134,7 @@ class LeaseRenewer:
     def _free(self, claim: Claim, *, announce: bool) -> None:
         """Release whatever the store still has of a lost claim."""
         if self._claims.pop(claim.id, None):
-            self.pending.add([claim])
+            self.release_later([claim])
             if announce:
                 users = events.users_of(claim)
                 self._callbacks.submit(partial(events.lost, self.backend, claim, users))

@@ -29,7 +29,6 @@ from django_distlock.records import LockRecord
 from django_distlock.signals import lock_released
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import recover, recovering
 from django_distlock.utils.process import at_fork
 
 EXTRAS = {
@@ -62,10 +61,10 @@ class Runtime:
             self.owned[owner, claim.name] = claim
         if self.closed:
             raise self.closed_error()
-        renewer = self.renewer
-        renewer.used = True
-        if not renewer.running:
-            renewer.start()
+        thread = self.renewer.thread
+        thread.used = True
+        if not thread.running:
+            thread.start()
 
     def release(self, claims: Sequence[Claim]) -> None:
         """Take claims out of the store. If that fails, the renewer goes on trying."""
@@ -74,7 +73,6 @@ class Runtime:
             if stored := self._close(claims):
                 gone = self.backend.release(stored)
         except BaseException:
-            recover()
             self._retry_later(claims)
             raise
         finally:
@@ -98,7 +96,7 @@ class Runtime:
 
     def release_later(self, claims: Sequence[Claim]) -> None:
         """Leave claims to the renewer, rather than wait on a store that has failed."""
-        self.renewer.pending.add(self._close(claims))
+        self.renewer.release_later(self._close(claims))
         self._forget(claims, ())
 
     def _close(self, claims: Sequence[Claim]) -> list[Claim]:
@@ -114,7 +112,7 @@ class Runtime:
         return stored
 
     def _retry_later(self, claims: Sequence[Claim]) -> None:
-        self.renewer.pending.add([c for c in claims if c.id in self.claims])
+        self.renewer.release_later([c for c in claims if c.id in self.claims])
 
     def _release_again(self, claims: Sequence[Claim]) -> None:
         try:
@@ -150,9 +148,8 @@ class Runtime:
 
     def records(self) -> list[LockRecord]:
         """List all claims, with this process's own locks as they are right now."""
-        with recovering():
-            self.renewer.publish_now()
-            return self.backend.records()
+        self.renewer.publish_now()
+        return self.backend.records()
 
     def retire(self) -> None:
         """Close the backend as soon as its last lock is released."""

@@ -37,9 +37,12 @@ def ready_sockets(
 
 def wait_for_socket(fd: int, seconds: float, *, writing: bool = False) -> bool:
     """Return whether a socket became ready in time."""
-    if writing:
-        return bool(ready_sockets((), seconds, [fd]))
-    return bool(ready_sockets([fd], seconds))
+    if not hasattr(select, "poll"):
+        reading, writers = ([], [fd]) if writing else ([fd], [])
+        return bool(ready_sockets(reading, seconds, writers))
+    poller = select.poll()
+    poller.register(fd, select.POLLOUT if writing else select.POLLIN)
+    return bool(poller.poll(max(0.0, min(seconds, LONGEST_PAUSE)) * 1000))
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:

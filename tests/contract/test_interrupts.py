@@ -5,13 +5,11 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from unittest import mock
 
 import pytest
 
 from django_distlock import lock
-from django_distlock.locks import get_backend
-from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
+from tests.support.locks import await_waiters, hold, in_thread, is_free
 from tests.support.servers import eventually
 
 
@@ -84,18 +82,3 @@ def test_an_interrupt_after_each_call_in_turn_blocks_nobody(store, spawn):
     calls = spawn(try_each).result()
     assert 20 < calls < 4999
     eventually(lambda: all(is_free(f"a{number}") for number in range(calls)))
-
-
-@pytest.mark.stores("locmem")
-@pytest.mark.parametrize("method", ["take", "token", "records", "release"])
-def test_an_interrupt_that_skips_a_mutexs_release_blocks_nobody(store, method):
-    def interrupted(*args):
-        backend.memory.mutex.acquire()
-        raise KeyboardInterrupt
-
-    backend = get_backend()
-    with mock.patch.object(backend, method, interrupted):
-        with pytest.raises(KeyboardInterrupt), lock("a") as held:
-            assert held.token
-            listed("a", "held")
-    assert in_thread(is_free, "b").result(20)

@@ -7,8 +7,7 @@ from django.core.management import call_command
 from django.db import models
 from django.test.utils import isolate_apps
 
-from django_distlock.checks.models import check_managers
-from django_distlock.checks.stores import check_fence_tables
+from django_distlock.checks import check_fence_tables, check_managers
 from django_distlock.models import StockMixin, VersionField
 from tests.contract.test_fence import without_the_table
 
