@@ -19,7 +19,7 @@ from django_distlock.exceptions import LockError
 from django_distlock.locks import Keywords, lock
 from django_distlock.locks.names import UnfitValue, clean_name, fill, placeholders
 from django_distlock.views.calls import V, ViewCall, wrap_view
-from django_distlock.views.refusals import refusal_for
+from django_distlock.views.responses import refusal_for
 from django_distlock.views.state import LockedSession, reload_user
 from django_distlock.views.transactions import (
     blocks_around,
