@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from django.db import DatabaseError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -50,9 +50,13 @@ def row_wait(
     database as it was before the wait.
     """
     connection, started = connections[using], monotonic()
-    limit = _LIMITS.get(connection.vendor, _no_limit)
+    limit: AbstractContextManager[bool] = nullcontext(False)
+    if connection.vendor == "postgresql":
+        limit = _postgresql_limit(connection, min(timeout, LONGEST))
+    elif connection.vendor == "mysql":
+        limit = _mysql_limit(connection, min(timeout, LONGEST))
     try:
-        with limit(connection, min(timeout, LONGEST)) as has_old_snapshot:
+        with limit as has_old_snapshot:
             yield has_old_snapshot
     except DatabaseError as error:
         code, waited = error_code(error), monotonic() - started
@@ -118,14 +122,6 @@ def _mysql_limit(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[bo
         yield False
     finally:
         run_raw(connection, f"SET {setting} = {usual}")
-
-
-@contextmanager
-def _no_limit(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[bool]:
-    yield False
-
-
-_LIMITS = {"postgresql": _postgresql_limit, "mysql": _mysql_limit}
 
 
 class snapshot_conflicts:

@@ -28,7 +28,6 @@ from django_distlock.models.fields import (
 )
 from django_distlock.models.memory import Expected, key_in, keys_of
 from django_distlock.models.rows import for_update, in_key_order, read_locked
-from django_distlock.models.tables.counters import ReservedAmount, has_reservations
 from django_distlock.utils import batches
 
 #: The instances whose ``save()`` has begun and not ended.
@@ -198,36 +197,28 @@ def create(
     reusing = [obj for obj in objs if counters and memory.may_reuse_key(obj, model)]
     journalled = [counter for counter in counters.values() if counter.journal]
     watched = list(filter(journal.is_watched, counters.values()))
-    if options["update_conflicts"] and (version or watched or reusing):
+    replacing = options["update_conflicts"] and (version or watched)
+    if not (reusing or journalled or replacing):
+        run(objs, **options)
+    elif options["update_conflicts"] or options["ignore_conflicts"]:
         with writing(using, model._meta.label):
-            _disown_beforehand(model, using, reusing)
-            _upsert(_table(model, using), objs, options, run, watched)
-    elif options["ignore_conflicts"] and (journalled or reusing):
-        with writing(using, model._meta.label):
-            _disown_beforehand(model, using, reusing)
-            keys = keys_of(model, objs)
-            before = {c: journal.lock_values(c, using, keys) for c in journalled}
-            _insert(objs, using, options, run, need_keys=bool(journalled))
-            for counter, values in before.items():
-                journal.record_writes(counter, using, keys_of(model, objs), values)
-    elif journalled or reusing:
+            # Afterwards, nothing would tell the new rows from those that were there.
+            for counter in counters.values():
+                keys = keys_of(model, reusing)
+                journal.disown(counter, using, keys, unless_stored=True)
+            if replacing:
+                _upsert(_table(model, using), objs, options, run, watched)
+            else:
+                with journal.recording(journalled, using, objs):
+                    _insert(objs, using, options, run, need_keys=bool(journalled))
+    else:
         with writing(using, model._meta.label):
             _insert(objs, using, options, run, need_keys=bool(journalled))
             for counter in counters.values():
                 new = objs if counter.journal else reusing
                 journal.record_inserts(counter, using, keys_of(model, new))
-    else:
-        run(objs, **options)
     for obj in objs:
         memory.remember_counts(obj, counters)
-
-
-def _disown_beforehand(model: type[Model], using: str, objs: list[Any]) -> None:
-    """After an insert that allows conflicts, nothing would tell which rows are new."""
-    if objs and has_reservations(using):
-        for counter in counters_of(model).values():
-            keys = keys_of(model, objs)
-            journal.disown(ReservedAmount, counter, using, keys, unless_stored=True)
 
 
 def _insert(
@@ -237,6 +228,7 @@ def _insert(
     run: Callable[..., object],
     need_keys: bool,
 ) -> None:
+    """Insert objects. With ``need_keys``, each new one has its key afterwards."""
     connection = connections[using]
     returns_keys = connection.features.can_return_rows_from_bulk_insert
     if not need_keys or (returns_keys and not options["ignore_conflicts"]):

@@ -7,7 +7,7 @@ The audit, which compares the entries with the columns, is here too.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from django.db.models import F, Model
 from django.utils import timezone
 
 from django_distlock.db.transactions import writing
-from django_distlock.models.amounts import Amount, from_database, subtract
+from django_distlock.models.amounts import Amount, add, from_database, subtract
 from django_distlock.models.counters import CounterColumn, count_of, insert
 from django_distlock.models.memory import keys_of
 from django_distlock.models.tables.counters import (
@@ -106,60 +106,75 @@ def recording(
     before = {c: lock_values(c, using, keys_of(c.model, objs)) for c in counters}
     yield
     for counter, values in before.items():
-        record_writes(counter, using, values.keys(), values)
+        record_writes(counter, using, keys_of(counter.model, objs), values)
 
 
 def record_writes(
     counter: CounterColumn, using: str, pks: Iterable[Any], before: Mapping[Any, Amount]
 ) -> None:
-    """Record what was written to some rows. One that is not in ``before`` is new."""
+    """Record what was written to some rows, given the values of those that existed."""
+    after = lock_values(counter, using, pks)
+    new = [pk for pk in after if pk not in before] if counter.journal else []
+    before = dict(before)
+    # One of them has entries if a rival has inserted it since ``before`` was read.
+    for _id, object_id, amount in _records(JournalEntry, counter, using, new):
+        pk = counter.pk.from_object_id(object_id)
+        before[pk] = add(before.get(pk, 0), from_database(amount, counter.field))
     openings, edits = [], []
-    for pk, value in lock_values(counter, using, pks).items():
+    for pk, value in after.items():
         if pk not in before:
             openings.append(Movement(pk, value, value, note="Opening value"))
         elif amount := subtract(value, before[pk]):
             edits.append(Movement(pk, amount, value, note="Edited"))
-    if counter.journal:
-        disown(JournalEntry, counter, using, [opening.pk for opening in openings])
     moved = [opening for opening in openings if opening.amount] + edits
     write_entries(counter, connections[using], moved)
     announce(counter, using, edits)
 
 
-def record_inserts(counter: CounterColumn, using: str, pks: Collection[Any]) -> None:
+def record_inserts(counter: CounterColumn, using: str, pks: set[Any]) -> None:
     """Call it in the transaction that has inserted some rows."""
-    if has_reservations(using):
-        disown(ReservedAmount, counter, using, pks)
+    disown(counter, using, pks)
     if counter.journal:
         record_writes(counter, using, pks, {})
 
 
 def disown(
-    table: type[JournalEntry | ReservedAmount],
-    counter: CounterColumn,
-    using: str,
-    pks: Iterable[Any],
-    *,
-    unless_stored: bool = False,
+    counter: CounterColumn, using: str, pks: set[Any], *, unless_stored: bool = False
 ) -> None:
     """Keep new rows from inheriting the records of deleted ones that had their keys.
 
     With ``unless_stored``, the rows are yet to be inserted, and some may exist already.
     """
-    name, records = counter.pk.to_object_id, table.objects.using(using)
-    for batch in batches(sorted(pks)):
+    if not (pks and (counter.journal or has_reservations(using))):
+        return
+    if unless_stored and counter.journal:  # So as not to read all their entries.
+        pks = pks - lock_values(counter, using, pks).keys()
+    for table in (
+        (ReservedAmount, JournalEntry) if counter.journal else (ReservedAmount,)
+    ):
+        found = _records(table, counter, using, pks)
+        # The rows are read second, so a record that has none now is an old one.
+        stored = lock_values(counter, using, pks) if found and unless_stored else {}
+        keep = set(map(counter.pk.to_object_id, stored))
+        for ids in batches([pk for pk, object_id, _ in found if object_id not in keep]):
+            old = table.objects.using(using).filter(pk__in=ids)
+            old.update(counter=counter.label + DELETED)
+
+
+def _records(
+    table: type[Model], counter: CounterColumn, using: str, pks: Iterable[Any]
+) -> list[tuple[int, str, Any]]:
+    """Return the ``id``, ``object_id`` and ``amount`` of some rows' records."""
+    found = []
+    for batch in batches(list(map(counter.pk.to_object_id, pks))):
         with connections[using].cursor() as cursor:
             cursor.execute(
-                f"SELECT id, object_id FROM {table._meta.db_table} WHERE counter = %s"
-                f" AND object_id IN ({', '.join(['%s'] * len(batch))})",
-                [counter.label, *map(name, batch)],
+                f"SELECT id, object_id, amount FROM {table._meta.db_table} WHERE"
+                f" counter = %s AND object_id IN ({', '.join(['%s'] * len(batch))})",
+                [counter.label, *batch],
             )
-            found = cursor.fetchall()
-        # The rows are read second, so one that is missing now is gone for certain.
-        stored = lock_values(counter, using, batch) if found and unless_stored else {}
-        keep = set(map(name, stored))
-        for ids in batches([pk for pk, object_id in found if object_id not in keep]):
-            records.filter(pk__in=ids).update(counter=counter.label + DELETED)
+            found += cursor.fetchall()
+    return found
 
 
 class Discrepancy(NamedTuple):

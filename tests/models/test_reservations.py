@@ -7,6 +7,7 @@ import uuid
 from contextlib import nullcontext, suppress
 from datetime import date, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import count
 
 import pytest
@@ -280,24 +281,25 @@ def _save_a_copy(model, **values):
     row.save()
 
 
-def _bulk_create(**options):
-    def insert(model, **values):
-        if not connection.features.supports_update_conflicts_with_target:
-            options.pop("unique_fields", None)
-        model.objects.bulk_create([model(**values)], **options)
-
-    return insert
+def _insert_or_replace(model, **values):
+    named = connection.features.supports_update_conflicts_with_target
+    model.objects.bulk_create(
+        [model(**values)],
+        update_conflicts=True,
+        update_fields=["stock"],
+        unique_fields=["pk"] if named else None,
+    )
 
 
 INSERTS = {
     "create": lambda model, **values: model.objects.create(**values),
     "save": lambda model, **values: model(**values).save(),
     "copy": _save_a_copy,
-    "bulk": _bulk_create(),
-    "ignoring": _bulk_create(ignore_conflicts=True),
-    "replacing": lambda model, **values: _bulk_create(
-        update_conflicts=True, update_fields=["stock"], unique_fields=["pk"]
-    )(model, **values),
+    "bulk": lambda model, **values: model.objects.bulk_create([model(**values)]),
+    "ignoring": lambda model, **values: model.objects.bulk_create(
+        [model(**values)], ignore_conflicts=True
+    ),
+    "replacing": _insert_or_replace,
 }
 
 
@@ -335,17 +337,17 @@ def test_a_deleted_row_that_an_old_copy_brings_back_is_a_new_row():
 
 
 @on_servers
-def test_a_row_that_a_rival_inserts_and_reserves_first_keeps_the_reservation(spawn):
-    key = uuid.uuid4()
-    with transaction.atomic():
-        held = Crate.objects.create(pk=key, stock=5).reserve_stock(2)
-        late = spawn(
-            lambda: Crate.objects.bulk_create([Crate(pk=key)], ignore_conflicts=True)
-        )
-        await_row_waiter()
-    late.result()
-    held.cancel()
-    assert Crate.objects.get().stock == 5
+@pytest.mark.parametrize("way", ["ignoring", "replacing"])
+def test_a_row_that_a_rival_inserts_first_keeps_its_records(spawn, way):
+    for model, key in (Crate, uuid.uuid4()), (Ware, 7):
+        with transaction.atomic():
+            held = model.objects.create(pk=key, stock=5).reserve_stock(2)
+            late = spawn(partial(INSERTS[way], model, pk=key, stock=3))
+            await_row_waiter()
+        late.result()
+        held.cancel()
+        assert model.objects.get().stock == 5
+    assert [entry.amount for entry in Ware(pk=7).stock_entries()] == [5, -2, 2]
 
 
 def test_an_automatic_or_random_key_costs_an_insert_no_query():
