@@ -35,14 +35,6 @@ class SeenVersion(int):
 
 
 class VersionAttribute(DeferredAttribute):
-    """Notes when a version is assigned, as it is from a file or a request."""
-
-    def __set__(self, instance: models.Model, value: Any) -> None:
-        name = self.field.attname
-        if name in instance.__dict__:  # Otherwise it is being loaded.
-            notes(instance)[ASSIGNED_VERSION] = True
-        instance.__dict__[name] = value
-
     def fetch_many(self, instances: Any) -> None:
         # Django 6.1 can load a deferred field this way, with no refresh_from_db().
         name = self.field.attname
@@ -50,6 +42,19 @@ class VersionAttribute(DeferredAttribute):
         super().fetch_many(instances)
         for instance in late:
             notes(instance)[LATE_VERSION] = vars(instance).get(name)
+
+
+class WatchedVersionAttribute(VersionAttribute):
+    """Notes when a version is assigned, as it is from a file or a request.
+
+    It slows the loading of rows, and only a model that has counters needs to know.
+    """
+
+    def __set__(self, instance: models.Model, value: Any) -> None:
+        name = self.field.attname
+        if name in instance.__dict__:  # Otherwise it is being loaded.
+            notes(instance)[ASSIGNED_VERSION] = True
+        instance.__dict__[name] = value
 
     def __delete__(self, instance: models.Model) -> None:
         del instance.__dict__[self.field.attname]

@@ -166,7 +166,8 @@ def restore_on_rollback(
     ``others`` names attributes to put back besides its version and its counters.
     Return the open transaction's log, or None in autocommit.
     """
-    if (connection := connections[using]).get_autocommit():
+    connection = connections[using]
+    if connection.autocommit or connection.get_autocommit():  # That one connects.
         return None
     log = undo_log(connection)
     # Keyed by its state, since instances of one row are equal to each other.

@@ -40,7 +40,12 @@ from django_distlock.models.counters import (
     counters_of,
     is_unsigned,
 )
-from django_distlock.models.fields import find_version, version_added, version_field
+from django_distlock.models.fields import (
+    WatchedVersionAttribute,
+    find_version,
+    version_added,
+    version_field,
+)
 from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
 from django_distlock.models.querysets import LockingManager, LockingQuerySet
 from django_distlock.models.saving import GuardedModel, adjust, database_for, deleting
@@ -81,7 +86,9 @@ def _guard(model: Any, counters: dict[Any, CounterColumn]) -> None:
         private.add_base(model, GuardedModel)
     if not private.is_historical(model):  # A data migration's update() stays plain.
         private.extend_managers(model, _add_locking)
-    if version_field(model):
+    if version := version_field(model):
+        if counters:
+            setattr(model, version.attname, WatchedVersionAttribute(version))
         # A model's own save() may update its row afterwards, and its own delete() may
         # do things that cannot be undone, or never call ours.
         private.around_override(model, Model.save, bulk.saving)

@@ -34,6 +34,7 @@ from django_distlock.forms import ADJUSTMENTS
 from django_distlock.models import bulk, journal, memory
 from django_distlock.models.amounts import Amount, negate
 from django_distlock.models.applying import change_row
+from django_distlock.models.changes import Kind
 from django_distlock.models.counters import CounterColumn, counters_of
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
@@ -171,10 +172,12 @@ class Save:
     def __init__(self, instance: Model, using: str) -> None:
         self.instance, self.using = instance, using
         state = instance._state
-        # save(using=...) may copy a row to a database that does not have it yet.
-        copying = using != state.db and using != database_for(instance)
-        #: Whether the row may not exist yet.
-        self.new = state.adding or copying or instance.pk is None
+        #: Whether the row may not exist yet. save(using=...) may be copying it.
+        self.new = (
+            state.adding
+            or instance.pk is None
+            or (using != state.db and using != database_for(instance))
+        )
         #: Whether the instance's counts were read from the row that it saves.
         self.was_read = not self.new
         #: A revert replaces whatever version there is, but never a count.
@@ -202,7 +205,7 @@ class Save:
                     log.note_write(self.version.model)
                 if self.reverting:
                     self._read_guarded_fields()
-                elif self.new:
+                elif self.new and parents:
                     self._read_parents(parents)
                 save_base()
         except _Stale as stale:
@@ -339,6 +342,7 @@ class Save:
         instance, self.last_statement = self.instance, "_do_insert"
         counters = [each for each in self.counters.values() if each.model is table]
         if not (counters and memory.may_reuse_key(instance, table)):
+            # The key is new, so only an opening value may need recording.
             counters = [each for each in counters if each.journal]
         if not counters:
             return run()
@@ -352,12 +356,9 @@ class Save:
 
 def adjust(instance: Model, counter: CounterColumn, amount: Amount, using: str) -> None:
     """Add or remove what an editor has typed into a form."""
-    if amount > 0:
-        change_row(instance, counter, "add", amount, using=using, note="Adjusted")
-    else:
-        change_row(
-            instance, counter, "take", negate(amount), using=using, note="Adjusted"
-        )
+    kind: Kind = "add" if amount > 0 else "take"
+    size = amount if amount > 0 else negate(amount)
+    change_row(instance, counter, kind, size, using=using, note="Adjusted")
 
 
 def _is_unset(instance: Model, field: Field[Any, Any]) -> bool:
