@@ -23,7 +23,7 @@ from django.db.models import QuerySet
 from django_distlock.compat.connections import add_execute_wrapper
 from django_distlock.db.raw import is_write
 from django_distlock.db.transactions import transaction_of
-from django_distlock.models.tables import Clock, StoredResponse, read_with_clock
+from django_distlock.models.tables import Clock, StoredResponse
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import to_bytes
 
@@ -73,19 +73,36 @@ class Result:
 
     def find(self) -> StoredResponse | None:
         """Return the stored result, if there is one. Call this before ``add()``."""
-        ids = {self.shared_id, self.own_id, self.old_id}
-        rows = read_with_clock(StoredResponse, self.using, *ids)
+        rows, now = self._read({self.shared_id, self.own_id, self.old_id})
         old = rows.get(self.old_id)
-        if old and old.owner is None and old.expires > vars(old)["now"]:
+        if old and old.owner is None and old.expires > now:
             return old
         shared = rows.get(self.shared_id)
         taken = shared is not None and shared.owner not in (None, self.owner)
         self.id = self.own_id if taken or self.own_id in rows else self.shared_id
         self.expired = None
-        if (row := rows.get(self.id)) and row.expires <= vars(row)["now"]:
+        if (row := rows.get(self.id)) and row.expires <= now:
             self.expired = row.expires
             return None
         return row
+
+    def _read(self, ids: set[str]) -> tuple[dict[str, StoredResponse], int]:
+        """Return the rows by id and, if there are any, the database's time.
+
+        Every call makes this query, which the ORM would take longer to build than run.
+        """
+        connection, meta = connections[self.using], StoredResponse._meta
+        names = [field.attname for field in meta.fields]
+        now, _ = Clock().as_sql(None, connection)
+        with connection.cursor() as cursor:
+            cursor.execute(
+                f"SELECT {now}, {', '.join(names)} FROM {meta.db_table}"
+                f" WHERE id IN ({', '.join(['%s'] * len(ids))})",
+                list(ids),
+            )
+            found = cursor.fetchall()
+        rows = [StoredResponse.from_db(self.using, names, row[1:]) for row in found]
+        return {row.pk: row for row in rows}, found[0][0] if found else 0
 
     def add(self, *, savepoint: bool = False, **columns: Any) -> None:
         """Write the row, or raise ``AlreadyStored``.

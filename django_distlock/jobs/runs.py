@@ -186,6 +186,7 @@ class Run:
         started = now + 1 if now == job.started else now
         connection = self.table.connection
         self.runner = Runner.begin(started, self.pid, self.silence, connection)
+        held.check()  # Until now, on_lost() would have found no run to answer for.
         record = {
             "name": json.dumps(self.lock_name),
             "tenant": self.tenant,

@@ -83,6 +83,21 @@ def test_a_run_that_was_killed_is_taken_over(store, database, spawn, here, kind)
 
 
 @on_redis
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_lock_that_is_lost_while_the_row_is_read_starts_no_run(database, kind):
+    # Such a run would have missed its on_lost, and would answer nobody's doubt.
+    def lose(execute, *args):
+        testing.lose("job")
+        return execute(*args)
+
+    runs = []
+    job = KINDS[kind]()(lambda: runs.append(1))
+    with connection.execute_wrapper(lose), pytest.raises(LockLost):
+        job()
+    assert (runs, Job.objects.count()) == ([], 0)
+
+
+@on_redis
 def test_a_frozen_run_on_this_machine_is_alive(store, database, spawn):
     store.configure(LEASE=0.5)
     first = spawn(long_run, KINDS["due again"])
