@@ -24,7 +24,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from django_distlock.models.amounts import EXACT, SQLITE_DIGITS, from_database
-from django_distlock.models.tables.locks import Clock
+from django_distlock.models.tables import Clock
 
 if TYPE_CHECKING:
     from django.db.backends.base.base import BaseDatabaseWrapper
