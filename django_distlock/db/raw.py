@@ -36,6 +36,9 @@ _READ = re.compile(
 _CHANGES_ROWS = re.compile(
     rf"{_LEAD}(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|WITH)\b", re.I | re.S
 )
+_CALLS_FUNCTION = re.compile(
+    rf'{_LEAD}SELECT\s+(?:\*\s*FROM\s+|(?!.*\bFROM\b))[\w."`]+\s*\(', re.I | re.S
+)
 _LATER_WRITE = re.compile(r";\s*(?:INSERT|UPDATE|DELETE|MERGE)\b", re.I)
 
 
@@ -57,6 +60,11 @@ def is_write(sql: str) -> bool:
 def changes_rows(sql: str) -> bool:
     """Return whether a write can run in a transaction, as VACUUM cannot."""
     return bool(_CHANGES_ROWS.match(sql))
+
+
+def calls_function(sql: str) -> bool:
+    """Return whether it is ``SELECT f()`` or ``SELECT * FROM f()``, which may write."""
+    return bool(_CALLS_FUNCTION.match(sql))
 
 
 def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:

@@ -84,14 +84,18 @@ class Guard:
         if transaction.can_commit():
             self._fence_transaction(blocks)
         elif transaction.in_autocommit():  # Neither, in a TestCase's transaction.
-            uses, is_write = self._uses(blocks), raw.is_write(sql)
+            uses, is_write = self._uses(blocks), self._may_write(sql)
             self._record(uses, for_read=not is_write)
             if is_write:
                 _check(blocks)
                 return self._write([u for u in uses if not u.record.shared], statement)
-        if any(block.lost for block in blocks) and raw.is_write(sql):
+        if any(block.lost for block in blocks) and self._may_write(sql):
             _check(blocks)
         return statement.run()
+
+    def _may_write(self, sql: str) -> bool:
+        has_procedures = not isinstance(self.fence, SQLiteFence)
+        return raw.is_write(sql) or (has_procedures and raw.calls_function(sql))
 
     def before_begin(self) -> None:
         """Write records first, so that they last though the transaction rolls back."""
@@ -259,7 +263,8 @@ class Guard:
             return statement.run()
         fence = self.fence
         wanted = {key: u.record.holder for u in uses for key in u.record.names}
-        changes_rows = raw.changes_rows(statement.text)
+        sql = statement.text
+        changes_rows = raw.changes_rows(sql) or raw.calls_function(sql)
         if changes_rows and all(use.record.state is Recorded.YES for use in uses):
             with self._as_writer(uses):
                 ran, result = fence.try_checked_write(statement, wanted)

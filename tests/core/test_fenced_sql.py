@@ -297,3 +297,32 @@ def test_a_task_that_outlives_its_block_is_not_taken_for_a_late_writer(monkeypat
         Tally.objects.create()
         task_context = copy_context()
     assert (Tally.objects.count(), records()) == (2, 0)
+
+
+FUNCTIONS = {
+    "postgresql": "CREATE FUNCTION add_to(n int) RETURNS int LANGUAGE sql"
+    " AS 'UPDATE app_tally SET value = value + n RETURNING value'",
+    "mysql": "CREATE FUNCTION add_to(n int) RETURNS int DETERMINISTIC"
+    " BEGIN UPDATE app_tally SET value = value + n; RETURN n; END",
+}
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_select_of_a_function_that_writes_is_fenced(database):
+    calls = ["SELECT add_to(%s)", "/* x */ select add_to (%s) AS n"]
+    if database == "postgresql":
+        calls.append('SELECT * FROM public."add_to"(%s)')
+    with connection.cursor() as cursor:
+        cursor.execute(FUNCTIONS[database])
+        try:
+            for call in calls:
+                Tally.objects.all().delete()
+                Tally.objects.create()
+                with pytest.raises(LockLost), lock("a"):
+                    cursor.execute(call, [1])
+                    assert cursor.fetchone() == (1,)
+                    sql("UPDATE django_distlock_fence SET holder = 'successor'")
+                    cursor.execute(call, [10])
+                assert Tally.objects.get().value == 1
+        finally:
+            cursor.execute("DROP FUNCTION add_to")
