@@ -9,7 +9,6 @@ when there is nothing left to write.
 from __future__ import annotations
 
 import contextvars
-import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +18,7 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
 from django.db import OperationalError, connections
 
 from django_distlock.backends.sql import instead_of_listings
@@ -30,7 +30,7 @@ from django_distlock.records import LockRecord
 from django_distlock.signals import incident
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
+from django_distlock.utils.process import this_process
 
 #: Seconds: the shortest wait that counts, the gap between two writes, and how long the
 #: last write may delay the process's exit.
@@ -58,9 +58,18 @@ _configured: set[Address] = set()
 
 def install() -> None:
     """Start listening. It opens no connection, and starts no thread."""
-    history_is_on()
     _configured.update(_addresses())
-    incident.connect(_record)
+    _follow_setting()
+    setting_changed.connect(_follow_setting)
+
+
+def _follow_setting(setting: str = "DISTLOCK_HISTORY", **kwargs: Any) -> None:
+    if setting != "DISTLOCK_HISTORY":
+        return
+    if history_is_on():
+        incident.connect(_record)
+    else:
+        incident.disconnect(_record)
 
 
 def history_is_on() -> bool:
@@ -117,8 +126,7 @@ def _record(
     holders: Sequence[LockRecord] = (),
     **kwargs: Any,
 ) -> None:
-    too_short = seconds < SHORTEST_WAIT and kind in {"wait", "row_wait"}
-    if too_short or not history_is_on():
+    if seconds < SHORTEST_WAIT and kind in {"wait", "row_wait"}:
         return
     subject = backend, template or name
     tests = _addresses() - _configured if tests_are_running() else None
@@ -131,7 +139,10 @@ class Recorder:
 
     def __init__(self) -> None:
         self.queue: deque[Incident] = deque(maxlen=MAX_QUEUED)
-        self._mutex = new_mutex()
+        #: What the thread has taken from the queue, and has yet to write.
+        self._unwritten: deque[Incident] = deque(maxlen=MAX_QUEUED)
+        #: It guards the start and the end of the thread.
+        self._mutex = threading.RLock()
         self._thread: threading.Thread | None = None
         self._hurry = threading.Event()
         self._exiting = False
@@ -139,8 +150,12 @@ class Recorder:
         Finalize(None, self._at_exit, exitpriority=0)
 
     def add(self, new: Incident) -> None:
+        self.queue.append(new)
+        if self._thread is None:
+            self._start()
+
+    def _start(self) -> None:
         with self._mutex:
-            self.queue.append(new)
             if self._thread is None and not self._exiting:
                 self._hurry.clear()
                 # With no context, the thread is inside none of the caller's locks.
@@ -166,36 +181,41 @@ class Recorder:
         self.flush()
 
     def _run(self) -> None:
+        with self._mutex:
+            if self._thread is not threading.current_thread():
+                return  # An interrupt has cut _start() short.
         while True:
             last_try = self._hurry.is_set()
             refused = not self._write()
             if not last_try:
                 self._hurry.wait(INTERVAL)
             with self._mutex:
-                if not self.queue or (last_try and refused):
-                    self._thread = None
+                # add() appends and then looks for a thread, and we do the reverse. So
+                # either it starts a new one, or this one goes on.
+                thread, self._thread = self._thread, None
+                finished = last_try if refused else not self.queue
+                if finished:
                     return
+                self._thread = thread
 
     def _write(self) -> bool:
         """Write the queue. If the server refuses to connect, keep it and say so."""
-        with self._mutex:
-            taken, self.queue = self.queue, deque(maxlen=MAX_QUEUED)
-        if not taken:
+        unwritten = self._unwritten
+        unwritten.extend(self.queue.popleft() for _ in range(len(self.queue)))
+        if not unwritten:
             return True
         try:
             alias = history_database()
             with instead_of_listings(alias), own_connection(alias) as database:
-                if batch := _sum(taken, _address(alias, database.settings_dict)):
+                if batch := _sum(unwritten, _address(alias, database.settings_dict)):
                     with open_history(database) as tables:
-                        taken.clear()  # From here on, a retry could count them twice.
+                        unwritten.clear()  # From here, a retry could count them twice.
                         tables.add(batch)
         except Exception as error:  # noqa: BLE001 (history must never be in the way)
             logger.debug("History was not written: %s", error)
-            if isinstance(error, OperationalError) and taken:
-                with self._mutex:
-                    taken.extend(self.queue)
-                    self.queue = taken
+            if isinstance(error, OperationalError) and unwritten:
                 return False
+        unwritten.clear()
         return True
 
 
@@ -212,5 +232,5 @@ _recorders: dict[int, Recorder] = {}
 
 def current_recorder() -> Recorder:
     """Return this process's recorder. A forked child leaves its parent's alone."""
-    pid = os.getpid()
+    pid = this_process.pid
     return _recorders.get(pid) or _recorders.setdefault(pid, Recorder())

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from django_distlock import LockRecord, VersionConflict, lock
+from django_distlock.checks import check_spelling
 from django_distlock.operations import recorder
 from django_distlock.operations.history import HOUR, WEEK, ask_history
 from django_distlock.operations.recorder import current_recorder
@@ -294,9 +295,17 @@ def test_it_can_be_switched_off(settings, admin_client, off):
     assert history() == {}
     assert "is off" in command("distlock_status", "--history", "1h")[0]
     assert "went badly" not in admin_client.get("/admin/django_distlock/lock/").text
-    settings.DISTLOCK_HISTORY = "1h"
+    settings.DISTLOCK_HISTORY = True
+    report("timeout", "a")
+    assert list(history()) == ["a"]
     with pytest.raises(ImproperlyConfigured, match="DISTLOCK_HISTORY"):
-        recorder.install()
+        settings.DISTLOCK_HISTORY = "1h"
+
+
+@pytest.mark.django_db
+def test_a_typo_of_the_setting_is_pointed_out(settings):
+    settings.DISTLOCK_HISTROY = False
+    assert [message.id for message in check_spelling()] == ["distlock.W009"]
 
 
 USERS_TESTS = """

@@ -1,1 +1,0 @@
-from django_distlock.checks import check_fence_tables as check_fence_tables

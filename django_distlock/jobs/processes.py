@@ -1,1 +1,0 @@
-from django_distlock.jobs.rows import this_machine as this_machine

@@ -1,1 +1,0 @@
-from django_distlock.views.responses import refusal_for as refusal_for
