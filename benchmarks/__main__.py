@@ -9,6 +9,7 @@ def main() -> None:
     django.setup()
     from benchmarks import (
         contended,
+        floors,
         once,
         operations,
         others,
@@ -26,6 +27,7 @@ def main() -> None:
             contended.hand_overs,
             contended.long_queues,
             uncontended.transactions,
+            floors.floors,
             uncontended.fences,
             uncontended.asynchronous,
             uncontended.bystanders,

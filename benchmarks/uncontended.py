@@ -46,13 +46,17 @@ def _taking(make: peers.Make, name: Callable[[], str]) -> Callable[[], None]:
     return action
 
 
+def add_one(pk: int) -> None:
+    tally = Tally.objects.get(pk=pk)
+    tally.value += 1
+    tally.save()
+
+
 def transactions() -> Iterator[Result]:
     """``atomic_lock`` around a read and a write"""
 
     def work() -> None:
-        tally = Tally.objects.get(pk=pk)
-        tally.value += 1
-        tally.save()
+        add_one(pk)
 
     ours = entering(lambda: atomic_lock("a"), work)
     with on("redis") as store:
@@ -79,9 +83,7 @@ def fences() -> Iterator[Result]:
     """A read and a write in autocommit, with the fence and without"""
 
     def work() -> None:
-        tally = Tally.objects.get(pk=pk)
-        tally.value += 1
-        tally.save()
+        add_one(pk)
 
     def with_no_fence() -> None:
         with lock("a").acquire():  # A handle is not fenced.

@@ -1,4 +1,4 @@
-"""A checkout through real web servers, written in four ways."""
+"""A checkout through real web servers, written in five ways."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from django.urls import path
 
 from benchmarks import peers
 from benchmarks.harness import Result, in_turns, on
+from django_distlock import atomic_lock
 from django_distlock.decorators import lock_view
 from tests.app.models import Entry, Item, Tally
 from tests.support.programs import await_port, python
@@ -53,6 +54,11 @@ def with_lock_view(request: HttpRequest, pk: int) -> HttpResponse:
     return _sell(Tally.objects.get(pk=pk))
 
 
+def with_atomic_lock(request: HttpRequest, pk: int) -> HttpResponse:
+    with atomic_lock(f"product:{pk}"):
+        return _sell(Tally.objects.get(pk=pk))
+
+
 def with_django_redis(request: HttpRequest, pk: int) -> HttpResponse:
     make = peers.django_redis(settings.DISTLOCK["default"]["LOCATION"])
     with make(f"product:{pk}"), transaction.atomic():
@@ -67,6 +73,7 @@ def with_select_for_update(request: HttpRequest, pk: int) -> HttpResponse:
 VIEWS: dict[str, Callable[..., HttpResponse]] = {
     "take_stock": with_take_stock,
     "@lock_view": with_lock_view,
+    "atomic_lock": with_atomic_lock,
     "django-redis": with_django_redis,
     "select_for_update": with_select_for_update,
 }
@@ -166,6 +173,7 @@ def web_checkouts() -> Iterator[Result]:
                     )
                     for ours, peer in (
                         ("take_stock", "select_for_update"),
+                        ("atomic_lock", "django-redis"),
                         ("@lock_view", "django-redis"),
                     ):
                         yield Result(

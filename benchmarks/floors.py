@@ -1,0 +1,90 @@
+"""The best ratio that a target could reach: the same requests, with none of our code.
+
+The requests are recorded from one real call, so they stay true as the code changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from django.db import connection, connections, transaction
+
+from benchmarks import peers
+from benchmarks.harness import Action, Result, compare, entering, on
+from benchmarks.uncontended import add_one
+from django_distlock import atomic_lock, lock
+from django_distlock.db import raw
+from django_distlock.db.connections import MySQLConnection
+from django_distlock.db.fences import postgresql
+from tests.app.models import Tally
+
+
+def _sql_of(action: Action, owner: object, name: str, real: Any) -> list[str]:
+    """Return the SQL that an action passes to a function, as its second argument."""
+    action()
+    with mock.patch.object(owner, name, autospec=True, side_effect=real) as spy:
+        action()
+    return [call.args[1] for call in spy.call_args_list]
+
+
+def _fence_sql(action: Action) -> list[str]:
+    return _sql_of(action, postgresql, "run_raw", raw.run_raw)
+
+
+def _sending(cursor: Any, *statements: str) -> Action:
+    def action() -> None:
+        for sql in statements:
+            cursor.execute(sql)
+
+    return action
+
+
+def _then(*actions: Action) -> Action:
+    def action() -> None:
+        for each in actions:
+            each()
+
+    return action
+
+
+def _handle(body: Action) -> Action:
+    return entering(lambda: lock("a").acquire(), body)  # A handle is not fenced.
+
+
+def floors() -> Iterator[Result]:
+    """Our SQL alone, sent straight to the driver"""
+    atomic: Callable[[Action], Action] = partial(entering, transaction.atomic)
+    with on("mysql"), closing(connections.create_connection("default")) as side:
+        ours = entering(lambda: lock("a"))
+        sql = _sql_of(ours, MySQLConnection, "send", MySQLConnection.send)
+        side.ensure_connection()
+        bare = _sending(side.connection.cursor(), *sql)
+        theirs = entering(lambda: peers.django_mysql()("a"))
+        yield compare("mysql, lock", bare, "django-mysql", theirs)
+    with on("postgresql"):
+        work = partial(add_one, Tally.objects.create().pk)
+        sql = _fence_sql(entering(lambda: atomic_lock("a"), work))
+        bare = atomic(_then(_sending(connection.connection.cursor(), *sql), work))
+        for title, options in ("", {}), (", timeout", {"timeout": 20}):
+            theirs = entering(partial(peers.pglock(xact=True, **options), "a"), work)
+            peer = f"django-pglock, xact{title}"
+            yield compare("postgresql, atomic_lock", bare, peer, theirs)
+    with on("redis") as store:
+        peer, make = (
+            "django-redis around atomic()",
+            peers.django_redis(store.server.url),
+        )
+        theirs = entering(lambda: make("a"), atomic(work))
+        sql = _fence_sql(entering(lambda: atomic_lock("a"), work))
+        send = partial(_sending, connection.connection.cursor())
+        bare = _handle(atomic(_then(send(*sql), work)))
+        yield compare("redis, atomic_lock", bare, peer, theirs)
+        record, check, erase = _fence_sql(entering(lambda: lock("a"), atomic(work)))
+        bare = _handle(
+            _then(send(record), atomic(_then(send(check), work)), send(erase))
+        )
+        yield compare("redis, lock around atomic()", bare, peer, theirs)
