@@ -193,12 +193,13 @@ class RedlockBackend(BaseBackend[Ballot]):
     ) -> list[int]:
         """Join or stay in every queue, in the place of any earlier ballot."""
         ballot, io_timeout = _ballot(claim), self.io_timeout_for(claim)
-        queue = self.commands.queue(ballot.key, ballot.id, ballot.note, channel, waited)
+        arguments = ballot.key, ballot.id, ballot.note, channel, waited, ticket
         if earlier := ballot.earlier:
-            replies = self._end([earlier], [(*queue, ticket, earlier.id)], io_timeout)
+            replace_earlier = self.commands.queue(*arguments, earlier.id)
+            replies = self._end([earlier], [replace_earlier], io_timeout)
             ballot.earlier = None
         else:
-            replies = self._ask([(*queue, ticket)], io_timeout)
+            replies = self._ask([self.commands.queue(*arguments)], io_timeout)
         return [answer for (answer,) in replies.values()]
 
     def renew(self, claims: Sequence[RedlockClaim]) -> None:
@@ -223,9 +224,9 @@ class RedlockBackend(BaseBackend[Ballot]):
         for voter, answers in replies.items():
             for claim, answer in zip(claims, answers, strict=True):
                 if answer != HELD and not (claim.lost or claim.closed):
-                    ballot = _ballot(claim)
-                    queue = self.commands.queue(ballot.key, ballot.id, ballot.note)
-                    commands.setdefault(voter, []).append((*queue, FRONT))
+                    b = _ballot(claim)
+                    queue = self.commands.queue(b.key, b.id, b.note, b"", 0, FRONT)
+                    commands.setdefault(voter, []).append(queue)
                     asking.add(claim)
         if asking:
             requests: Requests = {v: commands.get(v, [PING]) for v in self.voters}

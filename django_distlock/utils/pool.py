@@ -81,7 +81,7 @@ class Pool(Generic[C]):
                 break
             except BaseException as error:
                 if connection is not None:
-                    self._close(connection)
+                    self.discard(connection)
                 broken = isinstance(error, OSError)
                 if fresh or not broken or isinstance(error, TimeoutError):
                     raise
@@ -96,13 +96,13 @@ class Pool(Generic[C]):
         except IndexError:
             return None
 
-    def give_back(self, connection: C, *, reusable: bool = True) -> None:
-        if reusable and len(self._idle) < self._size:
+    def give_back(self, connection: C) -> None:
+        if len(self._idle) < self._size:
             self._idle.append(connection)
         else:
-            self._close(connection)
+            self.discard(connection)
 
-    def _close(self, connection: C) -> None:
+    def discard(self, connection: C) -> None:
         self._opened.discard(connection)
         connection.close()
 
@@ -140,7 +140,7 @@ class Pool(Generic[C]):
     def close_idle(self, keep: int = 0) -> None:
         with suppress(IndexError):
             while len(self._idle) > keep:
-                self._close(self._idle.pop(0))
+                self.discard(self._idle.pop(0))
 
     def suspend(self) -> None:
         """Close every connection, and keep other threads out until ``resume()``."""

@@ -21,6 +21,10 @@ pytestmark = pytest.mark.stores("redis")
 with_redlock_too = pytest.mark.stores("redis", "redlock")
 
 
+def words_of(command):
+    return command.split(b"\r\n")[2::2]
+
+
 @pytest.fixture
 def proxies(store):
     with proxied(store, LEASE=600) as proxies:
@@ -90,7 +94,7 @@ def test_a_repeated_acquire_that_meets_a_new_waiter_leaves_nothing(store, proxie
     eventually(lambda: client.exists(key_of("b")))
     for name in "ab":
         other = get_backend().commands.queue(key_of(name), "other", b"other\x001\0")
-        assert client.execute_command(*other) < 0
+        assert client.execute_command(*words_of(other)) < 0
     proxy.cut()
     proxy.replies_flow.set()
     assert attempt.result(10) is None
@@ -331,7 +335,7 @@ def test_a_token_outruns_a_clock_that_was_set_back(store):
 def test_the_refusal_that_redis_6_gives_to_set_nx_get_names_the_version(store):
     # Later versions answer this clash of options in the same words.
     with pytest.raises(BackendUnavailable, match=r"Redis 7\.0 or later"):
-        get_backend().call([(b"SET", b"a", b"1", b"NX", b"XX")], 1)
+        get_backend().call([b"SET a 1 NX XX\r\n"], 1)
 
 
 @pytest.mark.stores("redis", "redlock", "redis-sentinel", "redis-cluster")

@@ -20,7 +20,6 @@ from django_distlock.backends.redis.connection import (
     Pipeline,
     RedisConnection,
     RedisServer,
-    pack,
 )
 from django_distlock.backends.redis.discovery import Servers
 from django_distlock.backends.redis.script import Command
@@ -72,12 +71,12 @@ class LoopConnection:
     def send(
         self, loop: Loop, commands: Sequence[Command], deadline: float
     ) -> _Request:
-        request, data = _Request(loop, deadline), pack(commands)
+        request = _Request(loop, deadline)
         self._used = True
         if not self._pipeline.pending:
             self._progress = True
         try:
-            self._pipeline.send(request, data, len(commands))
+            self._pipeline.send(request, commands)
             if self._pipeline.unsent:
                 loop.add_writer(self._fd, self._write)
         except BaseException as error:  # noqa: BLE001 (only an OSError ends here)
@@ -139,7 +138,8 @@ class LoopConnection:
         if (loop := self._loop()) and not loop.is_closed():
             loop.remove_reader(self._fd)
             loop.remove_writer(self._fd)
-        self._server.pool.give_back(self._pipeline.connection, reusable=sound)
+        pool = self._server.pool
+        (pool.give_back if sound else pool.discard)(self._pipeline.connection)
 
 
 class LoopClient:

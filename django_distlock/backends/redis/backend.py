@@ -160,7 +160,7 @@ class RedisBackend(BaseBackend[RedisState]):
     def wait(self, claim: RedisClaim) -> Iterator[Pause]:
         key, started, queued = self.commands.key(claim.name), monotonic(), False
         claim.state = RedisState(key, release(key, claim.id), timed=True)
-        any_command = [run(key)]
+        any_command = [claim.state.release]
         while claim.waiting:
             server = self.servers.route(any_command)
             subscription = self._subscriptions.join(claim, server)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import ssl
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -21,7 +21,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redis.sentinel import SentinelManagedConnection
 
-from django_distlock.backends.redis.script import SOURCE, Command, after_repeat
+from django_distlock.backends.redis.script import SOURCE, Command, after_repeat, pack
 from django_distlock.compat.redis import socket_of
 from django_distlock.utils.pool import Pool
 from django_distlock.utils.process import disown_socket
@@ -39,10 +39,9 @@ _HINTS = {
 _POOL_BOUND = ("maint_notifications", "orig_", "connection_pool", "himport_")
 _THIS_HOST = {"127.0.0.1": "localhost", "::1": "localhost"}
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_GREETING = [(b"INFO", b"server"), (b"SCRIPT", b"LOAD", SOURCE)]
+_GREETING = pack((b"INFO", b"server")) + pack((b"SCRIPT", b"LOAD", SOURCE))
 #: What hiredis gives for a reply that has not all arrived.
 _INCOMPLETE = object()
-_pack: Callable[[Any], bytes] = hiredis.pack_command
 
 Address = tuple[str, int]
 T = TypeVar("T")
@@ -132,12 +131,6 @@ class Disconnected(Exception):
         self.run_id = run_id
 
 
-def pack(commands: Sequence[Command]) -> bytes:
-    if len(commands) == 1:  # As most are, and a third quicker.
-        return _pack(commands[0])
-    return b"".join(map(_pack, commands))
-
-
 def info_field(info: object, name: bytes) -> bytes | None:
     """Return one value from the reply to INFO, which may be an error."""
     pattern = b"^%b:(.*)\r$" % name
@@ -176,7 +169,11 @@ class RedisConnection:
     def load_script(self) -> None:
         """A server that forgets it fails a call, which leads to a new connection."""
         with self._closing_on_error():
-            info, loaded = self._exchange(_GREETING)
+            self._socket.sendall(_GREETING)
+            replies = self._receive()
+            while len(replies) < 2:
+                replies += self._receive()
+            info, loaded = replies
             if isinstance(loaded, ErrorReply):
                 raise loaded
             self.run_id = info_field(info, b"run_id")
@@ -184,7 +181,7 @@ class RedisConnection:
     def subscribe(self, channel: bytes) -> None:
         """From now on, ``read_some()`` returns the channel's messages."""
         with self._closing_on_error():
-            self.ask([(b"SUBSCRIBE", channel)], self._io_timeout)
+            self.ask([pack((b"SUBSCRIBE", channel))], self._io_timeout)
             self.set_timeout(0)
 
     @contextmanager
@@ -205,7 +202,10 @@ class RedisConnection:
         if io_timeout != self._io_timeout:
             self.set_timeout(io_timeout)
         try:
-            replies = self._exchange(commands)
+            self._socket.sendall(b"".join(commands))
+            replies = self._receive()
+            while len(replies) < len(commands):
+                replies += self._receive()
         except TimeoutError:
             raise
         except OSError as error:
@@ -213,13 +213,6 @@ class RedisConnection:
         for reply in replies:
             if type(reply) is ErrorReply and not reply.text.startswith(self.expected):
                 raise reply
-        return replies
-
-    def _exchange(self, commands: Sequence[Command]) -> list[Any]:
-        self._socket.sendall(pack(commands))
-        replies = self._receive()
-        while len(replies) < len(commands):
-            replies += self._receive()
         return replies
 
     def _receive(self) -> list[Any]:
@@ -271,9 +264,9 @@ class Pipeline(Generic[T]):
         self.unsent = b""
         self._replies: list[Any] = []
 
-    def send(self, request: T, data: bytes, count: int) -> None:
-        self.pending.append((request, count))
-        self.unsent = self.connection.write_some(self.unsent + data)
+    def send(self, request: T, commands: Sequence[Command]) -> None:
+        self.pending.append((request, len(commands)))
+        self.unsent = self.connection.write_some(self.unsent + b"".join(commands))
 
     def flush(self) -> None:
         self.unsent = self.connection.write_some(self.unsent)

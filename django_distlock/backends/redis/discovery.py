@@ -27,7 +27,7 @@ from django_distlock.backends.redis.connection import (
     ErrorReply,
     RedisServer,
 )
-from django_distlock.backends.redis.script import PING, TAGS, Command, tag_of
+from django_distlock.backends.redis.script import PING, TAGS, Command, pack, tag_of
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import backoff
 
@@ -315,7 +315,7 @@ class ClusterServers(DiscoveredServers):
             target = self._server(host, int(port))
             if kind == "ASK":
                 left = _time_left(deadline, io_timeout)
-                replies[index] = target.call([(b"ASKING",), command], left)[1]
+                replies[index] = target.call([pack((b"ASKING",)), command], left)[1]
             else:
                 self._by_tag[tag_of(command)] = target
         return replies

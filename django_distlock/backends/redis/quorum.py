@@ -18,7 +18,6 @@ from django_distlock.backends.redis.connection import (
     ErrorReply,
     Pipeline,
     RedisServer,
-    pack,
 )
 from django_distlock.backends.redis.script import PING, Command
 from django_distlock.backends.redis.settings import endpoint_for, split
@@ -220,16 +219,13 @@ class Broadcast:
         return self._replies
 
     def _send(self, voters: Iterable[Voter]) -> None:
-        now, commands, data = monotonic(), None, b""
+        now = monotonic()
         for voter in voters:
-            if self._requests[voter] is not commands:  # Mostly, all get the same.
-                commands = self._requests[voter]
-                data = pack(commands)
             pipeline = self._pipelines[voter]
             voter.last_sent = now
             self._awaited[pipeline.connection.fd] = voter
             try:
-                pipeline.send(now, data, len(self._requests[voter]))
+                pipeline.send(now, self._requests[voter])
             except OSError as error:
                 self._disconnect(voter, error)
 

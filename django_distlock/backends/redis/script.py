@@ -10,12 +10,14 @@ from __future__ import annotations
 import hashlib
 import math
 from binascii import crc32
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
+
+import hiredis
 
 from django_distlock.backends.claims import Claim, read_note
 from django_distlock.records import LockRecord
@@ -32,8 +34,28 @@ GONE, HELD, HAS_QUEUE = 0, 1, 2
 #: What a lock's key holds once an exclusive holder has company.
 COUNTED = b"*c"
 
-Command = tuple[bytes | str | int, ...]
-PING: Command = (b"PING",)
+#: A command as it is sent, which ``pack()`` makes from a tuple of its words.
+Command = bytes
+pack: Callable[[Any], Command] = hiredis.pack_command
+PING = pack((b"PING",))
+
+
+class Release(Command):
+    """The one kind of command whose answer differs if it is run a second time."""
+
+    __slots__ = ()
+
+
+def _template(*words: bytes | None) -> bytes:
+    """Pack a command but for each ``None``, which takes a length and bytes by ``%``.
+
+    The two commands of a free lock are made in a third of the time this way.
+    """
+    packed = (b"%d\r\n%b" if w is None else b"%d\r\n%b" % (len(w), w) for w in words)
+    return b"*%d\r\n$%b\r\n" % (len(words), b"\r\n$".join(packed))
+
+
+_RELEASE_ALONE = _template(b"EVALSHA", SHA, b"1", None, b"release", None)
 
 
 def run(key: bytes, *arguments: bytes | str | int) -> Command:
@@ -42,27 +64,30 @@ def run(key: bytes, *arguments: bytes | str | int) -> Command:
     # The last key never exists. That makes a Cluster refuse the call while the slot
     # is being moved, rather than fail halfway through its writes.
     keys = key, start + b"Q", start + b"E", start + b"N", start + b"-"
-    return (b"EVALSHA", SHA, b"5", *keys, *arguments)
+    return pack((b"EVALSHA", SHA, b"5", *keys, *arguments))
 
 
-def release(key: bytes, claim_id: str | bytes) -> Command:
-    return run(key, b"release", claim_id)
+def release(key: bytes, claim_id: str | bytes) -> Release:
+    return Release(run(key, b"release", claim_id))
 
 
-def release_alone(key: bytes, claim_id: str) -> Command:
+def release_alone(key: bytes, claim_id: str) -> Release:
     """Return a quicker release, which only answers ``HAS_QUEUE`` if there is one."""
-    return (b"EVALSHA", SHA, b"1", key, b"release", claim_id)
+    id_ = claim_id.encode()
+    return Release(_RELEASE_ALONE % (len(key), key, len(id_), id_))
 
 
 def count_up(counter: bytes, at_least: int = 0) -> Command:
     """Return a command that draws the next token."""
-    return (b"EVALSHA", SHA, b"1", counter, b"count", at_least)
+    return pack((b"EVALSHA", SHA, b"1", counter, b"count", at_least))
 
 
 def tag_of(command: Command) -> bytes:
-    """Return the hash tag, with its braces, by which a Cluster routes a command."""
-    key: Any = command[3 if command[0] == b"EVALSHA" else 1]
-    return bytes(key[key.index(b"{") : key.index(b"}") + 1])
+    """Return the hash tag, with its braces, by which a Cluster routes a command.
+
+    No brace comes before its first key's.
+    """
+    return command[command.index(b"{") : command.index(b"}") + 1]
 
 
 def after_repeat(commands: Sequence[Command], replies: list[Any]) -> list[Any]:
@@ -71,7 +96,7 @@ def after_repeat(commands: Sequence[Command], replies: list[Any]) -> list[Any]:
     A release that finds nothing then does not show that the lock had been lost.
     """
     return [
-        HELD if reply == GONE and command[-2:-1] == (b"release",) else reply
+        HELD if reply == GONE and isinstance(command, Release) else reply
         for command, reply in zip(commands, replies, strict=True)
     ]
 
@@ -94,6 +119,8 @@ class Commands:
         self.root = f"distlock:{quote(prefix.encode(*ENCODING), safe='')}:".encode()
         self._tagged = [b"%b{%d}:" % (self.root, tag) for tag in range(TAGS)]
         self._lease = b"%d" % math.ceil(lease * 1000)
+        # With GET, a repeat after a lost reply finds its own note.
+        self._set = _template(b"SET", None, None, b"NX", b"GET", b"PX", self._lease)
 
     def key(self, name: str) -> bytes:
         """Return ``distlock:<prefix>:{<tag>}:<name>:L``."""
@@ -107,15 +134,24 @@ class Commands:
     def take(self, claim: Claim[Any], key: bytes, id_: str, note: bytes) -> Command:
         """Ask without queueing. ``None``, ``HELD`` and ``note`` all mean yes."""
         if claim.limit == 1 and not claim.shared:
-            # With GET, a repeat after a lost reply finds its own note.
-            return (b"SET", key, note, b"NX", b"GET", b"PX", self._lease)
+            return self._set % (len(key), key, len(note), note)
         return self.queue(key, id_, note)
 
     def queue(
-        self, key: bytes, id_: str, note: bytes, channel: bytes = b"", waited: float = 0
+        self,
+        key: bytes,
+        id_: str,
+        note: bytes,
+        channel: bytes = b"",
+        waited: float = 0,
+        *place: int | str,
     ) -> Command:
-        """Join the queue. The grant is published on ``channel``."""
-        return run(key, b"claim", id_, self._lease, channel, int(waited * 1000), note)
+        """Join the queue. The grant is published on ``channel``.
+
+        Redlock adds a ``place``: a ticket, and perhaps the id of a claim to replace.
+        """
+        elapsed = int(waited * 1000)
+        return run(key, b"claim", id_, self._lease, channel, elapsed, note, *place)
 
     def renew(
         self, key: bytes, id_: str, channel: bytes = b"", waited: float = 0
@@ -123,4 +159,4 @@ class Commands:
         return run(key, b"renew", id_, self._lease, channel, int(waited * 1000))
 
     def scan(self, cursor: bytes) -> Command:
-        return (b"SCAN", cursor, b"MATCH", self.root + b"{*:L", b"COUNT", 1000)
+        return pack((b"SCAN", cursor, b"MATCH", self.root + b"{*:L", b"COUNT", 1000))

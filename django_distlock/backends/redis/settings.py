@@ -27,7 +27,7 @@ from django_distlock.backends.redis.discovery import (
     SentinelServers,
     Servers,
 )
-from django_distlock.backends.redis.script import Commands
+from django_distlock.backends.redis.script import Commands, pack
 from django_distlock.compat.redis import client_of
 from django_distlock.conf import BackendConfig
 
@@ -181,7 +181,7 @@ def _check_eviction(
     config: BackendConfig, server: RedisServer, io_timeout: float
 ) -> Iterator[checks.CheckMessage]:
     # INFO, since hosted servers tend to refuse CONFIG.
-    (info,) = server.call([(b"INFO", b"memory")], io_timeout)
+    (info,) = server.call([pack((b"INFO", b"memory"))], io_timeout)
     policy = info_field(info, b"maxmemory_policy")
     if policy and policy != b"noeviction":
         yield checks.Warning(
@@ -198,7 +198,7 @@ def _check_channels(
 ) -> Iterator[checks.CheckMessage]:
     channel = Commands(config.key_prefix, config.lease).root + b"check"
     try:
-        server.call([(b"PUBLISH", channel, b"")], io_timeout)
+        server.call([pack((b"PUBLISH", channel, b""))], io_timeout)
     except ErrorReply as error:
         yield checks.Warning(
             f"DISTLOCK[{config.alias!r}]: {server} does not let locks use pub/sub"
