@@ -262,10 +262,7 @@ class RedlockBackend(BaseBackend[Ballot]):
                 # A request that it left unanswered may still arrive, after this one.
                 doubt = voter.last_missed if voter in replies else voter.last_sent
                 if doubt >= created:
-                    until = monotonic() + 2 * self.lease
-                    voter.missed_releases.extend(
-                        [(until, b.release()) for b in ballots]
-                    )
+                    voter.missed.add([ballot.release() for ballot in ballots])
         return replies
 
     def token(self, claim: RedlockClaim) -> int | None:
@@ -357,8 +354,7 @@ class RedlockBackend(BaseBackend[Ballot]):
 
     def publish(self, claims: Sequence[RedlockClaim]) -> None:
         for voter in self.voters:
-            # Briefly, since the same thread renews the leases.
-            voter.catch_up(min(self.lease / 10, 0.5))
+            voter.catch_up()
         # The note of a claim that waited has gained the time of its grant.
         notes = {_ballot(c): _ballot(c).note_of(c) for c in claims if c.waited}
         for batch in batches([b for b in notes if notes[b] != b.note]):

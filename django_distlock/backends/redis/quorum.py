@@ -8,10 +8,10 @@ has no majority without it.
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from django_distlock.backends.base import PendingReleases
 from django_distlock.backends.redis.connection import (
     POOL_SIZE,
     Endpoint,
@@ -20,8 +20,9 @@ from django_distlock.backends.redis.connection import (
     RedisServer,
 )
 from django_distlock.backends.redis.script import PING, Command
-from django_distlock.backends.redis.settings import endpoint_for, split
-from django_distlock.conf import BackendConfig
+from django_distlock.backends.redis.settings import endpoint_for
+from django_distlock.conf import BackendConfig, split_location
+from django_distlock.utils import batches
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.pool import Pool
 from django_distlock.utils.waiting import ready_sockets
@@ -36,14 +37,12 @@ MAX_LAG = 1.0
 CONNECT_TIMEOUT = 0.1
 #: Seconds between tries to reach a server that is left out.
 RETRY_EVERY = 1.0
-#: Missed releases that are sent at a time.
-BATCH = 1000
 
 
 class Voter(RedisServer):
     """One of the servers, and what this process knows of its health."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, lease: float) -> None:
         super().__init__(endpoint)
         #: Why it is left out, if it is.
         self.fault: str | None = None
@@ -52,8 +51,10 @@ class Voter(RedisServer):
         self.connect_timeout = CONNECT_TIMEOUT
         #: When it was last sent commands, left some unanswered, and was left out.
         self.last_sent = self.last_missed = self.last_failed = -math.inf
-        #: Releases that a majority confirmed without it, and when each stops mattering.
-        self.missed_releases: deque[tuple[float, Command]] = deque()
+        #: Releases that a majority confirmed without it.
+        self.missed = PendingReleases(self._release, lease)
+        # Short, since the thread that catches up also renews the leases.
+        self._io_timeout = min(lease / 10, 0.5)
         self._next_try = 0.0
 
     def failed(self, error: OSError) -> None:
@@ -65,29 +66,25 @@ class Voter(RedisServer):
         took = monotonic() - started
         self.connect_timeout = min(max(CONNECT_TIMEOUT, took), 5 * CONNECT_TIMEOUT)
 
-    def catch_up(self, io_timeout: float) -> None:
-        """Try the server if it is left out, and send it the releases that it missed."""
-        now, missed = monotonic(), self.missed_releases
-        while missed and missed[0][0] < now:
-            missed.popleft()
-        due = now >= self._next_try if self.fault else bool(missed)
-        if not due:
+    def catch_up(self) -> None:
+        """Send the server the releases that it missed, and try it if it is left out."""
+        if self.fault and monotonic() < self._next_try:
             return
         try:
+            self.missed.flush()
             if self.fault:
+                started = monotonic()
                 self.close_idle()  # To learn how long connecting takes.
-                self.call([PING], io_timeout)
-                self.connected(now)
-            while missed and monotonic() < now + io_timeout:
-                some = [missed[n][1] for n in range(min(len(missed), BATCH))]
-                self.call(some, io_timeout)
-                for _ in some:
-                    missed.popleft()
+                self.call([PING], self._io_timeout)
+                self.connected(started)
+                self.fault = None
         except OSError as error:
             self.failed(error)
             self._next_try = monotonic() + RETRY_EVERY
-        else:
-            self.fault = None
+
+    def _release(self, commands: list[Command]) -> None:
+        for batch in batches(commands):
+            self.call(batch, self._io_timeout)
 
 
 Requests = dict[Voter, Sequence[Command]]
@@ -98,7 +95,7 @@ class Quorum:
     """All the servers. ``ask()`` raises ``OSError`` unless a majority answers."""
 
     def __init__(self, config: BackendConfig) -> None:
-        locations = split(config.location)
+        locations = split_location(config.location)
         if len(locations) < 3:
             raise config.error(
                 "LOCATION must list the URLs of three or five independent Redis"
@@ -106,7 +103,7 @@ class Quorum:
             )
         voters: dict[object, Voter] = {}
         for location in locations:
-            voter = Voter(endpoint_for(config, location, config.options))
+            voter = Voter(endpoint_for(config, location, config.options), config.lease)
             if (twin := voters.setdefault(voter.endpoint.server, voter)) is not voter:
                 raise _same_server(config, twin, voter)
         self.voters = list(voters.values())

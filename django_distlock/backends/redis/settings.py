@@ -29,17 +29,9 @@ from django_distlock.backends.redis.discovery import (
 )
 from django_distlock.backends.redis.script import Commands, pack
 from django_distlock.compat.redis import client_of
-from django_distlock.conf import BackendConfig
+from django_distlock.conf import BackendConfig, split_location
 
 SCHEMES = ("redis://", "rediss://", "unix://")
-
-
-def split(location: object) -> list[object]:
-    """Return the items of a list, or of a string of URLs with commas between."""
-    if isinstance(location, str):
-        # Only before a scheme, since a password may hold a comma.
-        return list(re.split(r"\s*[,;]\s*(?=\w+://)", location.strip(" \n,")))
-    return list(location) if isinstance(location, list | tuple) else [location]
 
 
 def parse_url(url: object) -> Endpoint:
@@ -83,7 +75,7 @@ def endpoint_for(
 
 
 def servers_for(config: BackendConfig) -> Servers:
-    options, locations = dict(config.options), split(config.location)
+    options, locations = dict(config.options), split_location(config.location)
     clustered = config.flag("cluster")
     options.pop("cluster", None)
     sentinels = options.pop("sentinels", None)
@@ -213,7 +205,7 @@ def _check_caches(
 ) -> Iterator[checks.CheckMessage]:
     ours = {(endpoint.server, endpoint.db) for endpoint in endpoints}
     for name, cache in settings.CACHES.items():
-        if name in split(config.location) or ours & set(_databases(cache)):
+        if name in split_location(config.location) or ours & set(_databases(cache)):
             yield checks.Warning(
                 f"DISTLOCK[{config.alias!r}] shares a Redis database with"
                 f" CACHES[{name!r}], whose clear() would flush the locks.",
@@ -226,7 +218,7 @@ def _check_caches(
 def _databases(cache: dict[str, Any]) -> Iterator[tuple[object, int]]:
     options = cache.get("OPTIONS") or {}
     options = options.get("CONNECTION_POOL_KWARGS", options)
-    for url in split(cache.get("LOCATION")):
+    for url in split_location(cache.get("LOCATION")):
         with suppress(ValueError):
             endpoint = parse_url(url)
             yield endpoint.server, int(endpoint.options.get("db", options.get("db", 0)))
