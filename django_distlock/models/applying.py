@@ -18,11 +18,7 @@ from django_distlock.compat.querysets import compile_on_own_table
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.exceptions import ConditionFailed, KeyReused, Shortage
 from django_distlock.models import shortcuts
-from django_distlock.models.amounts import (
-    Amount,
-    negate,
-    to_amount,
-)
+from django_distlock.models.amounts import Amount, negate, to_amount
 from django_distlock.models.changes import (
     KEY_COLUMNS,
     RESERVED_COLUMNS,
@@ -31,12 +27,7 @@ from django_distlock.models.changes import (
     Outcome,
     read_change,
 )
-from django_distlock.models.counters import (
-    SQL,
-    CounterColumn,
-    insert,
-    into,
-)
+from django_distlock.models.counters import SQL, CounterColumn, insert, into
 from django_distlock.models.ledger import (
     MAX_NAMED,
     LockedRows,
@@ -44,10 +35,7 @@ from django_distlock.models.ledger import (
     reservation_model,
 )
 from django_distlock.models.memory import remember_counts, restore_on_rollback
-from django_distlock.models.tables.counters import (
-    ReservedAmount,
-    UsedKey,
-)
+from django_distlock.models.tables.counters import ReservedAmount, UsedKey
 from django_distlock.utils import batches
 
 OPTIONS = {"where", "key", "note", "using"}
@@ -124,6 +112,7 @@ def _show(
 
 
 def _with_locks(change: Change, own_test: SQL | None) -> Outcome:
+    """Lock, check and write. ``own_test`` is a ``where`` that reads only the row."""
     with locking(change.counter, change.using, change.amounts, own_test) as rows:
         if change.key and not _use_key(change):
             return Outcome(rows.values, _earlier_reservation(change))

@@ -186,7 +186,7 @@ def create(
     options: dict[str, Any],
     run: Callable[..., object],
 ) -> None:
-    """Insert objects with ``run(objs, **options)``, and mind the rows it replaces."""
+    """Call ``run(objs, **options)``, and keep versions and records true to it."""
     model, using = rows.model, rows.db
     version, counters = version_field(model), counters_of(model)
     for obj in objs:
@@ -194,6 +194,7 @@ def create(
         memory.fill_in_db_defaults(obj, counters)
     if version:
         memory.note_version_write(version, using)
+    # These may have the keys of deleted rows, whose records they must not inherit.
     reusing = [obj for obj in objs if counters and memory.may_reuse_key(obj, model)]
     journalled = [counter for counter in counters.values() if counter.journal]
     watched = list(filter(journal.is_watched, counters.values()))

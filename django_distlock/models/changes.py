@@ -22,25 +22,10 @@ from django.db.models import Model, Q
 from django.utils.functional import Promise
 
 from django_distlock.exceptions import Shortage
-from django_distlock.models.amounts import (
-    EXACT,
-    Amount,
-    negate,
-    total,
-)
-from django_distlock.models.counters import (
-    CounterColumn,
-    database_of,
-)
-from django_distlock.models.ledger import (
-    HELD,
-    MAX_NAMED,
-    reservation_model,
-)
-from django_distlock.models.tables.counters import (
-    MAX_TEXT,
-    to_datetime,
-)
+from django_distlock.models.amounts import EXACT, Amount, negate, total
+from django_distlock.models.counters import CounterColumn, database_of
+from django_distlock.models.ledger import HELD, MAX_NAMED, reservation_model
+from django_distlock.models.tables.counters import MAX_TEXT, to_datetime
 from django_distlock.utils.durations import Duration, to_period
 from django_distlock.utils.keys import digest
 

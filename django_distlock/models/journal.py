@@ -60,14 +60,14 @@ def write_entries(
         insert(connection, JournalEntry, ENTRY_COLUMNS, rows)
 
 
-def is_heard(counter: CounterColumn) -> bool:
+def has_receivers(counter: CounterColumn) -> bool:
     listening = counter_changed.receivers  # Far quicker to ask, and usually empty.
     return bool(listening) and counter_changed.has_listeners(counter.model)
 
 
 def announce(counter: CounterColumn, using: str, movements: Sequence[Movement]) -> None:
     """Send ``counter_changed`` once the changes are committed."""
-    if movements and is_heard(counter):
+    if movements and has_receivers(counter):
         # Where transactions are managed by hand, on_commit() needs an atomic block.
         manual = not transaction.get_autocommit(using)
         with transaction.atomic(using, savepoint=False) if manual else nullcontext():
@@ -84,7 +84,7 @@ def _send(counter: CounterColumn, movements: Sequence[Movement]) -> None:
 
 def is_watched(counter: CounterColumn) -> bool:
     """Return whether an edit must be recorded, which costs it two more reads."""
-    return counter.journal or is_heard(counter)
+    return counter.journal or has_receivers(counter)
 
 
 def lock_values(
@@ -147,11 +147,12 @@ def disown(
     """
     if not (pks and (counter.journal or has_reservations(using))):
         return
-    if unless_stored and counter.journal:  # So as not to read all their entries.
-        pks = pks - lock_values(counter, using, pks).keys()
-    for table in (
-        (ReservedAmount, JournalEntry) if counter.journal else (ReservedAmount,)
-    ):
+    tables: list[Any] = [ReservedAmount]
+    if counter.journal:
+        tables.append(JournalEntry)
+        if unless_stored:  # So as not to read all the entries of those that exist.
+            pks = pks - lock_values(counter, using, pks).keys()
+    for table in tables:
         found = _records(table, counter, using, pks)
         # The rows are read second, so a record that has none now is an old one.
         stored = lock_values(counter, using, pks) if found and unless_stored else {}

@@ -2,7 +2,7 @@
 
 The model keeps its own fields and managers, which are changed in place: other classes
 would mean a migration for every model that already has the column, and would hide what
-other packages have added. Nothing here runs afterwards, but for the hooks of forms.
+other packages have added.
 """
 
 from __future__ import annotations

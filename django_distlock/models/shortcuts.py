@@ -18,12 +18,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.exceptions import Shortage
 from django_distlock.models import journal
-from django_distlock.models.amounts import (
-    Amount,
-    from_database,
-    negate,
-    subtract,
-)
+from django_distlock.models.amounts import Amount, from_database, negate, subtract
 from django_distlock.models.changes import (
     KEY_COLUMNS,
     RESERVED_COLUMNS,
@@ -38,11 +33,7 @@ from django_distlock.models.counters import (
     statement_time,
 )
 from django_distlock.models.journal import ENTRY_COLUMNS, Movement
-from django_distlock.models.ledger import (
-    CONFIRMED,
-    HELD,
-    reservation_model,
-)
+from django_distlock.models.ledger import CONFIRMED, HELD, reservation_model
 from django_distlock.models.tables.counters import (
     JournalEntry,
     ReservedAmount,
@@ -103,7 +94,7 @@ def add_to_row(
     if not row:
         return None
     value = from_database(row[0], counter.field)
-    if journal.is_heard(counter):
+    if journal.has_receivers(counter):
         journal.announce(counter, connection.alias, [Movement(pk, amount, value)])
     return value
 
@@ -154,6 +145,7 @@ def _fits_one_request(change: Change) -> bool:
 
 
 def _in_one_request(change: Change, tests: list[SQL]) -> Outcome | None:
+    """Try a change together with its records, on PostgreSQL."""
     connection, counter = change.connection, change.counter
     if change.key:
         unused = f"NOT EXISTS (SELECT FROM {KEYS} WHERE id = %s)"
@@ -166,7 +158,7 @@ def _in_one_request(change: Change, tests: list[SQL]) -> Outcome | None:
         except IntegrityError:
             if not change.key:
                 raise
-            return None
+            return None  # A rival has just used the key.
         # psycopg 3 starts at the first statement's result, psycopg2 at the last.
         while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
             pass
@@ -301,17 +293,18 @@ def refuse_if_sold_out(change: Change) -> None:
     (pk, amount), *others = change.amounts.items()
     if others or amount > 0 or change.where or change.currency:
         return
-    excuses, params = ["1 = 0"], list[Any]()
+    # It is no refusal yet if something has expired, or if the change is a repeat.
+    doubts, params = ["1 = 0"], list[Any]()
     if has_reservations(change.using):
-        excuses.append(
+        doubts.append(
             f"EXISTS (SELECT 1 FROM {RESERVED} WHERE counter = %s"
             f" AND object_id = %s AND expires <= {statement_time(change.connection)})"
         )
         params += change.counter.label, change.counter.pk.to_object_id(pk)
     if change.key:
-        excuses.append(f"EXISTS (SELECT 1 FROM {KEYS} WHERE id = %s)")
+        doubts.append(f"EXISTS (SELECT 1 FROM {KEYS} WHERE id = %s)")
         params.append(change.key_record[0])
-    question = " OR ".join(excuses), params
+    question = " OR ".join(doubts), params
     row = change.counter.read(change.connection, [pk], question).get(pk)
     if row is None or row.floor is None or row.matches:
         return
