@@ -225,10 +225,6 @@ class Fence:
 
     # SQL that the databases share
 
-    def _rows(self, keys: Iterable[int], holder: str) -> str:
-        now = NOW[self.connection.vendor]
-        return ", ".join(f"({key}, '{holder}', {now})" for key in keys)
-
     def _own_or_old(self, keys: Iterable[int], holder: str) -> str:
         """Return a condition for a holder's records and, now and then, stale ones."""
         own = f"(id IN ({numbers(keys)}) AND holder = '{holder}')"

@@ -1,6 +1,8 @@
 """The fence on PostgreSQL: transaction-level advisory locks, and an unlogged table.
 
-Nothing here outlasts a transaction, so it is right behind a pooler.
+Nothing here outlasts a transaction, so it is right behind a pooler. For the same
+reason nothing is prepared, and planning is most of a statement's time. So subqueries
+are written as ``ARRAY(...)``, which is planned far sooner than a join or an aggregate.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from django_distlock.db.fences.base import (
 )
 from django_distlock.db.raw import (
     ADVISORY_LOCKS,
+    NOW,
     advisory,
     count_leading,
     run_raw,
@@ -262,7 +265,6 @@ class PostgreSQLFence(Fence):
     def _read(self, server: Server, keys: Iterable[int], locking: str = "") -> str:
         if server.table is None:
             return "'{}'::text[]"
-        # An aggregate, or the || operator, would take three times as long to plan.
         return (
             f"ARRAY(SELECT concat(id, ' ', holder) FROM {server.table}"
             f" WHERE id IN ({numbers(keys)}){locking})"
@@ -283,8 +285,9 @@ class PostgreSQLFence(Fence):
 
     def _upsert(self, table: str, keys: Iterable[int], holder: str, when: str) -> str:
         return (
-            f"INSERT INTO {table} (id, holder, since) SELECT * FROM"
-            f" (VALUES {self._rows(keys, holder)}) AS r WHERE (SELECT {when})"
+            f"INSERT INTO {table} (id, holder, since)"
+            f" SELECT unnest('{{{numbers(keys)}}}'::bigint[]), '{holder}',"
+            f" {NOW['postgresql']} WHERE {when}"
             " ON CONFLICT (id) DO UPDATE"
             " SET holder = excluded.holder, since = excluded.since RETURNING 1"
         )
@@ -338,8 +341,8 @@ class PostgreSQLFence(Fence):
         table, wanted = self.server().table, self._own_or_old(keys, holder)
         run_raw(
             self.connection,
-            f"DELETE FROM {table} WHERE id IN"
-            f" (SELECT id FROM {table} WHERE {wanted} FOR UPDATE SKIP LOCKED)",
+            f"DELETE FROM {table} WHERE id = ANY (ARRAY("
+            f"SELECT id FROM {table} WHERE {wanted} FOR UPDATE SKIP LOCKED))",
         )
 
     def try_checked_write(
@@ -354,12 +357,12 @@ class PostgreSQLFence(Fence):
             return False, None
         locks = [(key, True) for key in sorted(wanted)]
         self._check_room(len(locks))
-        own = ", ".join(f"({key}, '{holder}')" for key, holder in wanted.items())
+        holders = ", ".join({f"'{holder}'" for holder in wanted.values()})
         # FOR SHARE reads a record as it is now, and keeps it so until the commit.
         still_own = (
-            f"(SELECT count(*) FROM (SELECT FROM {server.table} WHERE id IN"
-            f" ({numbers(wanted)}) AND (id, holder::text) IN (VALUES {own}) FOR SHARE)"
-            f" AS r) = {len(wanted)}"
+            f"cardinality(ARRAY(SELECT id FROM {server.table} WHERE id IN"
+            f" ({numbers(wanted)}) AND holder IN ({holders}) FOR SHARE))"
+            f" = {len(wanted)}"
         )
         check = server.watch_client + _insist(
             f"CASE WHEN {_try_all(locks)} THEN {still_own} END"

@@ -17,7 +17,7 @@ from django_distlock.db.fences.base import (
     Statement,
     numbers,
 )
-from django_distlock.db.raw import in_memory, lock_file, run_raw
+from django_distlock.db.raw import NOW, in_memory, lock_file, run_raw
 from django_distlock.exceptions import StaleSnapshot
 from django_distlock.utils.clock import monotonic
 
@@ -145,7 +145,7 @@ class SQLiteFence(Fence):
         return self._read(key for key, _ in keys) if self.try_write_lock() else None
 
     def store(self, keys: Iterable[int], holder: str) -> None:
-        rows = self._rows(keys, holder)
+        rows = ", ".join(f"({key}, '{holder}', {NOW['sqlite']})" for key in keys)
         self._run(f"REPLACE INTO {TABLE} (id, holder, since) VALUES {rows}")
 
     def evict(self, keys: Iterable[int]) -> None:
