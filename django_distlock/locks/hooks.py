@@ -12,7 +12,6 @@ from django.dispatch import receiver
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.compat import connections as compat
-from django_distlock.compat.routers import read_from_primary_when
 from django_distlock.db.raw import lock_file
 from django_distlock.locks import runtime
 from django_distlock.locks.events import open_blocks
@@ -21,7 +20,7 @@ from django_distlock.locks.guard import active_blocks, guard_of
 _database_names: dict[str, object] = {}
 
 # A replica may not have the last holder's work yet.
-read_from_primary_when(lambda: bool(open_blocks.get() and active_blocks()))
+compat.read_from_primary_when(lambda: bool(open_blocks.get() and active_blocks()))
 
 
 @receiver(setting_changed)
