@@ -5,14 +5,12 @@ Those of reservations, keys and journals are in ``counters``.
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
-from django.db import NotSupportedError, connections, models
+from django.db import NotSupportedError, models
 from django.utils.translation import gettext_lazy as _
 
 from django_distlock.db.raw import NOW
-
-M = TypeVar("M", bound=models.Model)
 
 
 class Clock(models.Expression):
@@ -27,22 +25,6 @@ class Clock(models.Expression):
                 f"Database {connection.alias!r} is not PostgreSQL, MySQL or SQLite."
             )
         return NOW[connection.vendor], ()
-
-
-def read_with_clock(model: type[M], using: str, *ids: str) -> dict[str, M]:
-    """Return rows by id, each with the database's time as ``now``.
-
-    Every call makes this query, and the ORM takes longer to build it than to run it.
-    """
-    connection = connections[using]
-    quote, meta = connection.ops.quote_name, model._meta
-    columns = ", ".join(quote(str(field.column)) for field in meta.concrete_fields)
-    now, _ = Clock().as_sql(None, connection)
-    sql = (
-        f"SELECT {columns}, {now} AS now FROM {quote(meta.db_table)}"
-        f" WHERE id IN ({', '.join(['%s'] * len(ids))})"
-    )
-    return {row.pk: row for row in model._default_manager.raw(sql, ids, using=using)}
 
 
 # Locks. Backends reach these tables by SQL, on side connections.
@@ -157,7 +139,7 @@ class Job(models.Model):
     cron = models.TextField(null=True)
     #: Whose row it is. Null until a release after 0.1 has used it.
     tenant = models.TextField(null=True)
-    #: ``jobs.runs.Runner`` as JSON.
+    #: ``jobs.rows.Runner`` as JSON.
     runner = models.TextField(null=True)
     #: When another caller found the run without its lock. A live run clears it.
     doubted = models.BigIntegerField(null=True)
