@@ -1,11 +1,14 @@
 """RedisBackend on one server, and what Redlock shares with it."""
 
 import asyncio
+import gc
+import itertools
 import signal
 import sys
 import threading
 import time
 from concurrent import futures
+from contextlib import suppress
 
 import pytest
 
@@ -37,6 +40,7 @@ def proxies(store):
     [
         ("", "a", b"distlock::{3}:a:L"),
         ("shop", "report:42", b"distlock:shop:{19}:report:42:L"),
+        ("%d", "%b\r\n", b"distlock:%25d:{13}:%b\r\n:L"),
         ("a:{*}", "é{x}", b"distlock:a%3A%7B%2A%7D:{23}:\xc3\xa9{x}:L"),
     ],
 )
@@ -154,6 +158,29 @@ def test_a_finalizer_may_wait_for_a_lock_at_any_step_of_another_wait(store):
             sys.setprofile(None)
         assert [record.name for record in held_locks()] == ["never free"]
     assert any(code.co_name == "wait" for code, _, _ in steps)
+
+
+def test_an_interrupt_at_any_step_of_a_wait_leaves_no_subscription_behind(store):
+    def interrupt(frame, event, argument):
+        inside = frame.f_code.co_filename.endswith("subscriptions.py")
+        if inside and event in {"call", "c_return"} and next(steps) == number:
+            reached.append(number)
+            raise KeyboardInterrupt
+
+    store.configure(LEASE=600)
+    reached = []
+    with lock("busy").acquire():
+        for number in range(60):  # noqa: B007 (interrupt() reads it)
+            steps = itertools.count()
+            with suppress(KeyboardInterrupt, LockTimeout):
+                sys.setprofile(interrupt)
+                lock("busy", timeout=0.02).acquire()
+            sys.setprofile(None)
+    assert len(reached) > 10
+    gc.collect()
+    get_backend().rest()
+    channels = f"distlock:{store.prefix}:*"
+    eventually(lambda: not store.server.client().pubsub_channels(channels))
 
 
 @with_redlock_too
