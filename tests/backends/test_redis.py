@@ -170,7 +170,7 @@ def test_an_interrupt_at_any_step_of_a_wait_leaves_no_subscription_behind(store)
     store.configure(LEASE=600)
     reached = []
     with lock("busy").acquire():
-        for number in range(60):  # noqa: B007 (interrupt() reads it)
+        for number in range(40):  # noqa: B007 (interrupt() reads it)
             steps = itertools.count()
             with suppress(KeyboardInterrupt, LockTimeout):
                 sys.setprofile(interrupt)

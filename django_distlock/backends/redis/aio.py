@@ -8,12 +8,12 @@ and the code that threads use: connecting, finding a primary, and any second try
 from __future__ import annotations
 
 import asyncio
-import math
 import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.redis.connection import (
     Disconnected,
     ErrorReply,
@@ -24,7 +24,6 @@ from django_distlock.backends.redis.connection import (
 from django_distlock.backends.redis.discovery import Servers
 from django_distlock.backends.redis.script import Command
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.workers import Workers
 
 #: Seconds between looks for requests that are overdue, and for whether a connection
 #: is still needed. That is cheaper than a timer for each request.
@@ -143,12 +142,11 @@ class LoopConnection:
 
 
 class LoopClient:
-    """``Servers.call()`` for tasks, on any number of loops."""
+    """A backend's ``call()`` for tasks, on any number of loops."""
 
-    def __init__(self, servers: Servers, workers: Workers) -> None:
+    def __init__(self, backend: BaseBackend[Any], servers: Servers) -> None:
+        self._backend = backend
         self._servers = servers
-        self._workers = workers
-        self._last_failure = -math.inf
         self._connections: dict[
             tuple[weakref.ref[Loop], RedisServer], LoopConnection
         ] = {}
@@ -172,10 +170,10 @@ class LoopClient:
                 return outcome
             if isinstance(outcome, TimeoutError):
                 self._servers.watch(failed=True)
-                raise outcome
+                raise self._backend.unavailable(outcome)
 
         call = partial(self._call_blocking, commands, io_timeout, deadline)
-        replies = await self._workers.call(call)
+        replies = await self._backend.workers.call(call, deadline)
         if (
             isinstance(outcome, Disconnected)
             and server
@@ -187,15 +185,12 @@ class LoopClient:
     def _call_blocking(
         self, commands: Sequence[Command], io_timeout: float, deadline: float
     ) -> list[Any]:
-        left = deadline - monotonic()
-        if left <= 0 and self._last_failure > deadline - io_timeout:
-            # Its time ran out behind others, who found the server silent.
-            raise TimeoutError("timed out")
+        # Waiting for a worker that was merely busy must not look like an outage.
+        left = max(deadline - monotonic(), io_timeout / 2)
         try:
-            return self._servers.call(commands, max(left, io_timeout / 2))
-        except OSError:
-            self._last_failure = monotonic()
-            raise
+            return self._servers.call(commands, left)
+        except OSError as error:
+            raise self._backend.unavailable(error) from error
 
     def _connection(self, loop: Loop, server: RedisServer) -> LoopConnection | None:
         """Return the loop's connection, if it has one or the pool has one idle."""

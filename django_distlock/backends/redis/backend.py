@@ -2,7 +2,7 @@
 
 ``take()`` and ``release()`` have twins for event loops. Each pair shares the code that
 makes its commands and reads the replies, and differs only in how they are sent: by
-``call()`` or by ``acall()``.
+``call()``, or by the loop's own client in ``aio.py``.
 """
 
 from __future__ import annotations
@@ -59,6 +59,11 @@ def _state(claim: RedisClaim) -> RedisState:
     return claim.state
 
 
+def _forget(claims: Sequence[RedisClaim]) -> None:
+    for claim in claims:
+        claim.state = None
+
+
 def _note_queue(claim: RedisClaim) -> None:
     state = _state(claim)
     state.release = release(state.key, claim.id)
@@ -70,7 +75,7 @@ class RedisBackend(BaseBackend[RedisState]):
         self.servers = servers_for(config)
         self.location = str(self.servers)
         self.commands = Commands(self.prefix, self.lease)
-        self._loops = LoopClient(self.servers, self.workers)
+        self._loops = LoopClient(self, self.servers)
         self._subscriptions = Subscriptions(self.commands.root)
 
     def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
@@ -79,27 +84,19 @@ class RedisBackend(BaseBackend[RedisState]):
         except OSError as error:
             raise self.unavailable(error) from error
 
-    async def acall(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
-        try:
-            return await self._loops.call(commands, io_timeout)
-        except OSError as error:
-            raise self.unavailable(error) from error
-
     def take(self, claims: Sequence[RedisClaim]) -> None:
-        sent = monotonic()
-        replies = self.call(self._takes(claims), self.io_timeout_for(claims[0]))
+        sent, io_timeout = monotonic(), self.io_timeout_for(claims[0])
+        replies = self.call(self._takes(claims), io_timeout)
         if surplus := self._grant(claims, replies, sent):
             self.release(surplus)
-            for claim in surplus:
-                claim.state = None
+            _forget(surplus)
 
     async def atake(self, claims: Sequence[RedisClaim]) -> None:
-        sent = monotonic()
-        replies = await self.acall(self._takes(claims), self.io_timeout_for(claims[0]))
+        sent, io_timeout = monotonic(), self.io_timeout_for(claims[0])
+        replies = await self._loops.call(self._takes(claims), io_timeout)
         if surplus := self._grant(claims, replies, sent):
             await self.arelease(surplus)
-            for claim in surplus:
-                claim.state = None
+            _forget(surplus)
 
     def _takes(self, claims: Sequence[RedisClaim]) -> list[Command]:
         commands = []
@@ -133,12 +130,14 @@ class RedisBackend(BaseBackend[RedisState]):
         return surplus
 
     def release(self, claims: Sequence[RedisClaim]) -> Sequence[RedisClaim]:
-        answers = self.call([_state(c).release for c in claims], self.io_timeout)
+        commands = [_state(claim).release for claim in claims]
+        answers = self.call(commands, self.io_timeout)
         gone, again = self._sort_releases(claims, answers)
         return [*gone, *self.release(again)] if again else gone
 
     async def arelease(self, claims: Sequence[RedisClaim]) -> Sequence[RedisClaim]:
-        answers = await self.acall([_state(c).release for c in claims], self.io_timeout)
+        commands = [_state(claim).release for claim in claims]
+        answers = await self._loops.call(commands, self.io_timeout)
         gone, again = self._sort_releases(claims, answers)
         return [*gone, *await self.arelease(again)] if again else gone
 
