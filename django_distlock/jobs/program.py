@@ -2,7 +2,7 @@
 
 This process stops the program when it learns that the lock is lost. In case this
 process is killed or frozen, a watchdog does so when the lease would have run out.
-The watchdog is this very file, run as a script, so it imports only from Python.
+The watchdog is this file, run as a script, so it imports only the standard library.
 """
 
 from __future__ import annotations

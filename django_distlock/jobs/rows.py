@@ -36,7 +36,6 @@ PROBE_CLIENT = (
     " SET tcp_keepalives_count = 3"
 )
 
-
 #: The runs that are going on in this process, by ``Runner.serial``.
 _running: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -69,6 +68,7 @@ class JobTable:
         return connections[self.using]  # It differs from thread to thread.
 
     def read(self, *ids: str, with_reruns: bool = False) -> Reading:
+        """Read some rows, the time, and perhaps whether a rerun has been asked for."""
         connection, names = self.connection, [f.attname for f in Job._meta.fields]
         now, _ = CLOCK.as_sql(None, connection)
         asked = (

@@ -150,9 +150,11 @@ def _identity(policy: Policy, call: ViewCall, key: str, content: Content) -> Ide
     if by_session and client:  # The same client, with or without a cookie.
         id = digest(method, path, None, scope, key)
     tenant = tenants.current_tenant()
+    # Release 0.1 stored no owner. Could another's request have had the same old_id?
     if tenants.shares_table(tenant, StoredResponse, policy.using):
         unambiguous = by_session  # Each tenant may have a user 1.
     else:
+        # Not unless it is a Ninja client that nothing else tells from the others.
         unambiguous = bool(who or own_scope or not client)
     data = _ask(call, policy.fingerprint) if policy.fingerprint else content.data()
     return Identity(
