@@ -76,25 +76,9 @@ class Caller:
 class Claim(Generic[State]):
     """What the core asks of a backend, and where the backend reports back."""
 
-    #: The backend's own data. ``None`` means that the store knows nothing of
-    #: this claim, so set it *before* sending anything that could leave a trace.
-    state: State | None = None
-    #: Whether the store has given it the lock.
-    granted = False
-    #: Why the claim is no longer good, once the store or the core has said so.
-    loss: str | None = None
-    #: When, by ``monotonic()``, the store last vouched for it, and until when.
-    confirmed = math.inf
-    expires = math.inf
     #: What ``pause()`` waits for. Most claims never wait, so the core gives a claim
     #: one of its own just before ``wait()``.
     wakeup = Wakeup()
-
-    # The rest is the core's own.
-    stage = Stage.ACQUIRING
-    #: When, by ``monotonic()``, the caller got the lock.
-    acquired = math.inf
-    token: int | None = None
 
     def __init__(
         self,
@@ -112,6 +96,23 @@ class Claim(Generic[State]):
         self.deadline = deadline
         self.caller = caller
         self.template = template or name
+        #: The backend's own data. ``None`` means that the store knows nothing of
+        #: this claim, so set it *before* sending anything that could leave a trace.
+        self.state: State | None = None
+        #: Whether the store has given it the lock.
+        self.granted = False
+        #: Why the claim is no longer good, once the store or the core has said so.
+        self.loss: str | None = None
+        #: When, by ``monotonic()``, the store last vouched for it.
+        self.confirmed = math.inf
+        #: Until when it did.
+        self.expires = math.inf
+
+        # The rest is the core's own.
+        self.stage = Stage.ACQUIRING
+        # When, by monotonic(), the caller got the lock.
+        self.acquired = math.inf
+        self.token: int | None = None
         # The acquisitions that rely on it: more than one after re-entry. They are
         # weak, so that the claim can be freed when a handle is dropped.
         self.users: list[ref[Any]] = []

@@ -73,13 +73,12 @@ class Keywords(TypedDict, total=False):
 class BaseLock:
     """What ``lock`` and ``atomic_lock`` have in common."""
 
-    #: For a decorator: the template of each name, and the place that listings show.
-    _templates: Mapping[str, str] | None = None
-    _site = ""
-
     def __init__(self, *names: str, **options: Unpack[Keywords]) -> None:
         self.names = clean_names(names)
         self._options = lock_options(**options) if options else DEFAULT_OPTIONS
+        #: For a decorator: the template of each name, and the place that listings show.
+        self._templates: Mapping[str, str] | None = None
+        self._site = ""
         #: The open blocks, of all threads and tasks that share this object.
         self._entered: list[tuple[Acquisition, Held]] = []
 

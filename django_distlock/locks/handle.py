@@ -63,9 +63,6 @@ class Acquisition:
 
     #: The handle to pass to ``on_lost``. It is weak, as the handle refers to us.
     handle: ref[Held] | None = None
-    #: True from a block's first line to its last. A task that the block has started
-    #: may go on for longer, and is then no longer fenced by it.
-    in_block = False
 
     def __init__(
         self,
@@ -78,6 +75,9 @@ class Acquisition:
         #: The caller and the transactions that keep the lock held.
         self.kept_by: set[object] = set()
         self.claims: dict[str, Claim] = {}
+        #: True from a block's first line to its last. A task that the block has started
+        #: may go on for longer, and is then no longer fenced by it.
+        self.in_block = False
         self.names = names
         self.options = options
         self.owner = owner
