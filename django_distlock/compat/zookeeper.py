@@ -1,9 +1,26 @@
-"""The one thing that the ZooKeeper backend needs and kazoo does not publish."""
+"""The two things that the ZooKeeper backend needs and kazoo does not publish.
+
+One is the session timeout that the server granted. The other is the request that
+reads many nodes at once, which ZooKeeper has had since 3.6.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kazoo.exceptions import EXCEPTIONS
+from kazoo.protocol.serialization import (
+    GetChildren,
+    GetData,
+    MultiHeader,
+    Transaction,
+    int_struct,
+    read_buffer,
+    stat_struct,
+)
+from kazoo.protocol.states import ZnodeStat
 
 
 def on_login(client: Any, callback: Callable[[float], None]) -> None:
@@ -23,3 +40,58 @@ def on_login(client: Any, callback: Callable[[float], None]) -> None:
         return read_timeout, connect_timeout
 
     connection._connect = connect_and_report
+
+
+@dataclass
+class MultiRead:
+    """One request for the children, or else the data and stat, of many nodes.
+
+    Its result has an item for each path: what ``get_children()`` or ``get()`` would
+    return, or the error that they would raise. Through those, each node costs a
+    request of its own, and listing 5,000 locks takes more than a second.
+    """
+
+    #: The request's number in ZooKeeper's protocol.
+    type: ClassVar[int] = 22
+
+    paths: Sequence[str]
+    children: bool = False
+
+    def __call__(self, client: Any) -> Any:
+        """Send it, as the client's ``*_async()`` methods send theirs."""
+        result = client.handler.async_result()
+        client._call(self, result)
+        return result
+
+    def serialize(self) -> Any:
+        read = GetChildren if self.children else GetData
+        return Transaction([read(path, None) for path in self.paths]).serialize()
+
+    def deserialize(self, reply: bytes, offset: int) -> list[Any]:
+        read = _read_children if self.children else _read_node
+        results = []
+        for _ in self.paths:
+            header, offset = MultiHeader.deserialize(reply, offset)
+            if header.err:
+                result, offset = EXCEPTIONS[header.err](), offset + int_struct.size
+            else:
+                result, offset = read(reply, offset)
+            results.append(result)
+        return results
+
+
+def _read_children(reply: bytes, offset: int) -> tuple[Any, int]:
+    """Read a count, and that many names. Each number has four bytes."""
+    (count,), offset = int_struct.unpack_from(reply, offset), offset + 4
+    names = []
+    for _ in range(count):
+        start = offset + 4
+        offset = start + int_struct.unpack_from(reply, offset)[0]
+        names.append(reply[start:offset].decode())
+    return names, offset
+
+
+def _read_node(reply: bytes, offset: int) -> tuple[Any, int]:
+    data, offset = read_buffer(reply, offset)
+    stat = ZnodeStat(*stat_struct.unpack_from(reply, offset))
+    return (data, stat), offset + stat_struct.size

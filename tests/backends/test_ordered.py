@@ -438,6 +438,13 @@ def test_the_longest_names_fit_in_a_request(store):
         assert [record.name for record in held_locks()] == names
 
 
+def test_many_names_under_a_long_prefix_are_listed_and_released(store):
+    store.configure(KEY_PREFIX=store.prefix + "é" * 130, LEASE=60)
+    with lock(*map(str, range(1000))):
+        assert len(held_locks()) == 1000
+    assert not held_locks()
+
+
 def test_tokens_rise_across_a_loss_of_all_data(store):
     for _ in range(5):
         with lock("a") as held:

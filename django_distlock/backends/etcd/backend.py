@@ -8,32 +8,38 @@ number; the number is the stored key's create revision.
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
-from operator import attrgetter
 from typing import Any
 
 from django_distlock.backends.claims import Claim
-from django_distlock.backends.etcd.client import EtcdClient, LeaseGone, read_settings
-from django_distlock.backends.etcd.watches import stored_key
-from django_distlock.backends.ordered.backend import (
-    MAX_KEYS,
-    OrderedBackend,
-    Renewal,
-    StoredNote,
+from django_distlock.backends.etcd.client import (
+    TLS_FILES,
+    EtcdClient,
+    LeaseGone,
+    stored_key,
 )
+from django_distlock.backends.ordered.backend import OrderedBackend, Renewal, StoredNote
 from django_distlock.backends.ordered.queues import QueueEntry, folder_of, number_of
-from django_distlock.backends.ordered.servers import PermanentFailure, Retry
+from django_distlock.backends.ordered.servers import (
+    Endpoints,
+    PermanentFailure,
+    Retry,
+    read_endpoints,
+)
 from django_distlock.compat.etcd import GRANT, KEEP_ALIVE, RANGE, TIME_TO_LIVE, TXN
 from django_distlock.conf import BackendConfig
 from django_distlock.utils import batches
 from django_distlock.utils.clock import monotonic
 
+PORT = 2379
+SCHEMES = {"http": False, "https": True, "etcd": False, "etcds": True}
 #: etcd allows a transaction 128 operations, less those of the transactions around it.
-#: So 48 nested transactions of 48 fit, which is two operations for each of MAX_KEYS.
+#: So 48 nested transactions of 48 fit, which is two operations for each of 1,000 keys.
 MAX_FLAT, GROUP = 120, 48
 #: The lease whose length records when the cluster's tokens began, in tenths of a
 #: second since 2020. That stays under etcd's longest lease until 2048.
@@ -41,6 +47,24 @@ EPOCH_LEASE, YEAR_2020 = int.from_bytes(b"distlock", "big"), 1_577_836_800
 
 #: A protobuf message, as a dict of its fields.
 Fields = dict[str, Any]
+
+
+def read_settings(config: BackendConfig) -> Endpoints:
+    endpoints = read_endpoints(config, PORT, SCHEMES, [*TLS_FILES, "grpc_options"])
+    options = endpoints.options
+    files = [key for key in TLS_FILES if key in options]
+    for key in files:
+        if not isinstance(options[key], str | os.PathLike):
+            raise config.error(f"OPTIONS[{key!r}] must be the path of a PEM file.")
+    if ("cert_key" in files) != ("cert_cert" in files):
+        raise config.error("OPTIONS must have both cert_cert and cert_key, or neither.")
+    if files and endpoints.secure is False:
+        raise config.error("LOCATION's scheme and OPTIONS disagree on using TLS.")
+    with suppress(TypeError, ValueError):
+        given = options["grpc_options"] = dict(options.get("grpc_options", ()))
+        if all(type(k) is str and isinstance(v, str | int) for k, v in given.items()):
+            return endpoints
+    raise config.error("OPTIONS['grpc_options'] must map names to str or int.")
 
 
 class EtcdLease:
@@ -150,7 +174,7 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
             # A put that was given up on can land after the delete that undid it.
             request = TIME_TO_LIVE.request(ID=lease.id, keys=True)
             keys = call(TIME_TO_LIVE, request, retry).keys
-            for orphans in batches(lease.orphans(map(bytes.decode, keys)), MAX_KEYS):
+            for orphans in self.batches(lease.orphans(map(bytes.decode, keys))):
                 self._transact([_deletion(key) for key in orphans], retry)
 
     def enqueue(
@@ -205,12 +229,13 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
         return [_keys_in(result) for result in results]
 
     def read_notes(self, keys: Sequence[str], retry: Retry) -> dict[str, StoredNote]:
-        found = {}
-        for batch in batches(keys, MAX_KEYS):
-            steps = [{"request_range": {"key": stored_key(key)}} for key in batch]
-            for result in self._transact(steps, retry):
-                for pair in result.response_range.kvs:
-                    found[_key_of(pair)] = StoredNote(pair.value, pair.mod_revision)
+        steps = [{"request_range": {"key": stored_key(key)}} for key in keys]
+        found = {
+            _key_of(pair): StoredNote(pair.value, pair.mod_revision)
+            for result in self._transact(steps, retry)
+            for pair in result.response_range.kvs
+        }
+        # A later claim may have the id of a key that is gone.
         return {key: found[key] for key in keys if key in found}
 
     def write_note(self, entry: Entry, note: bytes, first: bool, retry: Retry) -> bool:
@@ -227,13 +252,14 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
 
     def watch(self, keys: Sequence[str], retry: Retry) -> None:
         stream = self.client.watch(keys, retry)
-        if gone := set(keys).difference(self.read_notes(keys, retry)):
-            stream.report_deleted(gone)
+        for batch in self.batches(keys):
+            if gone := set(batch).difference(self.read_notes(batch, retry)):
+                stream.report_deleted(gone)
 
     def list_queues(self, folder: str | None) -> list[dict[str, bytes]]:
         request = RANGE.request(**_range_of(folder or self.root))
         queues: dict[str, dict[str, bytes]] = defaultdict(dict)
-        for pair in _oldest_first(self.request(self.client.call, RANGE, request).kvs):
+        for pair in self.request(self.client.call, RANGE, request).kvs:
             key = _key_of(pair)
             queues[folder_of(key)][key] = pair.value
         return list(queues.values())
@@ -286,8 +312,13 @@ def _put(entry: Entry, note: bytes) -> Fields:
 
 
 def _range_of(folder: str) -> Fields:
-    # "0" is the character after "/".
-    return {"key": f"{folder}/".encode(), "range_end": f"{folder}0".encode()}
+    """Return a request for a folder's keys, oldest first."""
+    return {
+        "key": f"{folder}/".encode(),
+        "range_end": f"{folder}0".encode(),  # "0" is the character after "/".
+        "sort_target": "CREATE",
+        "sort_order": "ASCEND",
+    }
 
 
 def _listing(folder: str) -> Fields:
@@ -309,13 +340,9 @@ def _deletion(key: str, version: int | None = None) -> Fields:
     return {"request_txn": {"compare": _is_same(key, version), "success": [delete]}}
 
 
-def _oldest_first(pairs: Iterable[Any]) -> list[Any]:
-    return sorted(pairs, key=attrgetter("create_revision"))
-
-
 def _key_of(pair: Any) -> str:
     return f"{pair.key.decode()}{pair.create_revision}"
 
 
 def _keys_in(result: Any) -> list[str]:
-    return [_key_of(pair) for pair in _oldest_first(result.response_range.kvs)]
+    return [_key_of(pair) for pair in result.response_range.kvs]

@@ -1,4 +1,4 @@
-"""Requests to an etcd cluster over gRPC: settings, failover, logging in, and forks.
+"""Requests to an etcd cluster over gRPC: failover, logging in, watches, and forks.
 
 The etcd3 package's own client has no failover, does not log in again, and is not safe
 to fork, so only its description of the API is used.
@@ -6,35 +6,30 @@ to fork, so only its description of the API is used.
 
 from __future__ import annotations
 
-import os
-import queue
 import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
 import grpc
 
-from django_distlock.backends.etcd.watches import WatchStream
-from django_distlock.backends.ordered.queues import Watches
+from django_distlock.backends.ordered.queues import Watches, number_of
 from django_distlock.backends.ordered.servers import (
+    SILENT,
     Endpoints,
     PermanentFailure,
     Retry,
     TemporaryFailure,
-    read_endpoints,
 )
 from django_distlock.compat.etcd import AUTHENTICATE, WATCH, EtcdMethod
-from django_distlock.conf import BackendConfig
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 
-PORT = 2379
-SCHEMES = {"http": False, "https": True, "etcd": False, "etcds": True}
 #: As etcd3 names them, in the order that gRPC takes them.
 TLS_FILES = ("ca_cert", "cert_key", "cert_cert")
 GRPC_OPTIONS = {
@@ -42,6 +37,9 @@ GRPC_OPTIONS = {
     "grpc.use_local_subchannel_pool": 1,
     # Before a load balancer can forget the connection without a word.
     "grpc.client_idle_timeout_ms": 50_000,
+    # A fixed, large window, which gRPC then need not send pings to measure.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 4 << 20,
     "grpc.enable_retries": 0,
     "grpc.enable_http_proxy": 0,
     "grpc.max_receive_message_length": -1,
@@ -56,7 +54,6 @@ TEMPORARY = {
     grpc.StatusCode.UNKNOWN,
 }
 STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "name is empty")
-SILENT = "the server did not answer in time"
 
 T = TypeVar("T")
 
@@ -65,22 +62,9 @@ class LeaseGone(TemporaryFailure):
     """A key was to be tied to a lease that has ended."""
 
 
-def read_settings(config: BackendConfig) -> Endpoints:
-    endpoints = read_endpoints(config, PORT, SCHEMES, [*TLS_FILES, "grpc_options"])
-    options = endpoints.options
-    files = [key for key in TLS_FILES if key in options]
-    for key in files:
-        if not isinstance(options[key], str | os.PathLike):
-            raise config.error(f"OPTIONS[{key!r}] must be the path of a PEM file.")
-    if ("cert_key" in files) != ("cert_cert" in files):
-        raise config.error("OPTIONS must have both cert_cert and cert_key, or neither.")
-    if files and endpoints.secure is False:
-        raise config.error("LOCATION's scheme and OPTIONS disagree on using TLS.")
-    with suppress(TypeError, ValueError):
-        given = options["grpc_options"] = dict(options.get("grpc_options", ()))
-        if all(type(k) is str and isinstance(v, str | int) for k, v in given.items()):
-            return endpoints
-    raise config.error("OPTIONS['grpc_options'] must map names to str or int.")
+def stored_key(key: str) -> bytes:
+    """Return what etcd stores for a claim's key, which is the key less its number."""
+    return key.rstrip("0123456789").encode()
 
 
 class MemberChannel:
@@ -91,7 +75,11 @@ class MemberChannel:
     _keeps_grpc_running: grpc.Channel | None = None
 
     def __init__(self, server: str, endpoints: Endpoints) -> None:
-        _cooperate_with_gevent()
+        monkey = sys.modules.get("gevent.monkey")
+        if monkey and monkey.is_module_patched("threading"):
+            from grpc.experimental.gevent import init_gevent
+
+            init_gevent()  # Or each call would block all greenlets.
         self.server = server
         self.metadata: tuple[tuple[str, str], ...] = METADATA
         self.logged_in = self.closed = False
@@ -141,15 +129,92 @@ class MemberChannel:
         self._grpc.close()
 
 
+class WatchStream:
+    """The one gRPC stream on which a process hears that etcd has deleted a key."""
+
+    def __init__(self, name: str, channel: MemberChannel, watches: Watches) -> None:
+        self.over = False
+        self.problem = "a watch was not answered in time"
+        self._watches = watches
+        #: What a thread of gRPC's is to send. None ends it.
+        self._requests: SimpleQueue[Any] = SimpleQueue()
+        #: The keys that were asked for, and whom to tell. etcd confirms them in order.
+        self._unconfirmed: deque[tuple[str, SimpleQueue[bool]]] = deque()
+        #: Keeps those two in the same order.
+        self._mutex = threading.Lock()
+        #: The key of each confirmed watch, by its id.
+        self._keys: dict[int, str] = {}
+        self._call = channel.open_watch(iter(self._requests.get, None))
+        self.thread = threading.Thread(target=self._listen, name=name, daemon=True)
+        self.thread.start()
+
+    def watch(self, keys: Sequence[str], seconds: float) -> bool:
+        """Return whether the keys are being watched, from the present revision on.
+
+        Starting from a past one would save a read, but etcd serves such watches
+        only ten times a second, and may have compacted the revision away.
+        """
+        deadline, answers = monotonic() + seconds, SimpleQueue[bool]()
+        with self._mutex:
+            for key in keys:
+                self._unconfirmed.append((key, answers))
+                create = {"key": stored_key(key), "filters": ["NOPUT"]}
+                self._requests.put(WATCH.request(create_request=create))
+        try:
+            return not self.over and all(
+                answers.get(timeout=max(0, deadline - monotonic())) for _ in keys
+            )
+        except Empty:
+            return False
+
+    def report_deleted(self, keys: Collection[str]) -> None:
+        """Deal with keys that were gone before their watches began."""
+        for watch_id, key in self._keys.copy().items():
+            if key in keys:
+                self._finish(watch_id, key)
+
+    def cancel(self) -> None:
+        self.over = True
+        self._call.cancel()
+
+    def _finish(self, watch_id: int, key: str) -> None:
+        self._watches.end(key, deleted=True)
+        if self._keys.pop(watch_id, None):
+            self._requests.put(WATCH.request(cancel_request={"watch_id": watch_id}))
+
+    def _listen(self) -> None:
+        try:
+            for reply in self._call:
+                if (reply.created and reply.canceled) or reply.compact_revision:
+                    self.problem = reply.cancel_reason or "a watch was compacted"
+                    break
+                if reply.created:
+                    self._keys[reply.watch_id], answers = self._unconfirmed.popleft()
+                    answers.put(True)
+                key, events = self._keys.get(reply.watch_id), reply.events
+                # A member that lags can still report an earlier key with the same id.
+                if key and events and events[-1].kv.mod_revision > number_of(key):
+                    self._finish(reply.watch_id, key)
+        except grpc.RpcError as error:
+            self.problem = error.details() or self.problem
+        finally:
+            self.cancel()
+            self._requests.put(None)
+            while self._unconfirmed:
+                self._unconfirmed.popleft()[1].put(False)
+            self._watches.end_all()
+
+
 class MainThreadProxy:
     """A thread that calls gRPC for the main thread, where signal handlers run.
 
-    gRPC takes locks that all its channels share. A ``KeyboardInterrupt`` or a Celery
-    time limit inside it can leave one locked, and every other thread would then hang.
+    Every call takes a lock that all of gRPC's channels share. A ``KeyboardInterrupt``
+    or a Celery time limit can leave it locked, and every other thread would then hang,
+    even on a new channel.
     """
 
     def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def _work(self) -> None:
@@ -157,7 +222,8 @@ class MainThreadProxy:
             job()
 
     def call(self, function: Callable[[], T], seconds: float) -> T:
-        outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+        # Not a Future, which has a mutex that an interrupt could leave locked.
+        outcomes: SimpleQueue[T | Exception] = SimpleQueue()
 
         def job() -> None:
             try:
@@ -168,7 +234,7 @@ class MainThreadProxy:
         self._jobs.put(job)
         try:
             outcome = outcomes.get(timeout=seconds)
-        except queue.Empty:
+        except Empty:
             raise TemporaryFailure(SILENT) from None
         if isinstance(outcome, Exception):
             raise outcome
@@ -192,11 +258,11 @@ class EtcdClient:
         self._timeout_per_server = endpoints.timeout_per_server(io_timeout)
         self._next_server = random.SystemRandom().randrange(len(endpoints.servers))
         self._stream: WatchStream | None = None
-        self._stream_mutex = new_mutex()
+        self._stream_mutex = threading.Lock()
         self._proxy: MainThreadProxy | None = None
-        self._proxy_mutex = new_mutex()
+        self._proxy_mutex = threading.RLock()
         #: Held to begin a call, and across a fork.
-        self._mutex = new_mutex()
+        self._mutex = threading.RLock()
         #: One item for each call that is inside gRPC, which a fork has to wait for.
         self._calls: set[object] = set()
 
@@ -211,8 +277,7 @@ class EtcdClient:
         def watch(channel: MemberChannel) -> WatchStream:
             with self._stream_mutex:
                 if self._stream is None or self._stream.over:
-                    opener = channel.open_watch
-                    self._stream = WatchStream(self._name, opener, self._watches)
+                    self._stream = WatchStream(self._name, channel, self._watches)
                 stream = self._stream
             if not stream.watch(keys, self._timeout(retry)):
                 if stream.over:  # Perhaps the token that it began with has expired.
@@ -302,7 +367,7 @@ class EtcdClient:
         if channel:
             channel.close()
         if stream:
-            stream.join(self._io_timeout)
+            stream.thread.join(self._io_timeout)
 
     def close(self) -> None:
         proxy, self._proxy = self._proxy, None
@@ -321,12 +386,3 @@ class EtcdClient:
     def resume(self) -> None:
         with suppress(RuntimeError):  # An interrupt kept suspend() from taking it.
             self._mutex.release()
-
-
-def _cooperate_with_gevent() -> None:
-    """Have gRPC yield to other greenlets, where threads have become such."""
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey and monkey.is_module_patched("threading"):
-        from grpc.experimental.gevent import init_gevent
-
-        init_gevent()

@@ -4,6 +4,10 @@ Each claim is a key in its name's folder, and the order in which the keys were c
 is the queue. The keys last as long as the process's session with the store does. A
 waiter watches only the few keys just ahead of its own, so a release wakes few waiters,
 however many there are. The two subclasses only translate single requests.
+
+A killed process's keys stay until its session ends, and that goes for its waiters too.
+So one who has waited for a while *marks* its key, and removes the mark to enter. Others
+can then tell a waiter that has let its turn pass from a holder, and delete its key.
 """
 
 from __future__ import annotations
@@ -43,8 +47,9 @@ from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import digest
 from django_distlock.utils.waiting import Pause, backoff
 
-#: The most keys and bytes in one request. ZooKeeper takes 1 MB, and etcd 1.5.
-MAX_KEYS, MAX_BYTES = 1000, 600_000
+#: The most keys in one request, and the most bytes that they and their notes may take.
+#: ZooKeeper accepts 1 MB in all, and etcd 1.5.
+MAX_KEYS, MAX_KEY_BYTES, MAX_NOTE_BYTES = 1000, 500_000, 500_000
 #: What a waiter puts before its note to say that it has not entered yet.
 WAITING = b"~"
 #: Seconds of waiting before it does so, and more for each claim ahead. The mark costs
@@ -56,6 +61,7 @@ TURN_TIMEOUT = 1.0
 PER_ROUND = 64
 
 T = TypeVar("T")
+OrderedClaim = Claim[QueueEntry[SessionT]]
 
 
 class Renewal(NamedTuple):
@@ -85,11 +91,14 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         super().__init__(config)
         self.location = str(endpoints)
         self.root = root_of(endpoints.path, self.prefix)
+        #: The most keys in one request. A deletion names each one's folder twice.
+        self.batch_size = min(MAX_KEYS, MAX_KEY_BYTES // (2 * len(self.root) + 300))
         self.watches = Watches()
         #: The queue that the newest waiter found, which may spare others a read.
         self._latest_queue: list[str] = []
-        # What _remove_dead_waiters() keeps between its rounds.
+        #: The folders in which a claim was refused, to be searched for dead waiters.
         self._recently_busy: deque[str] = deque(maxlen=PER_ROUND)
+        #: When each marked key was first seen to have its turn.
         self._late_waiters: dict[str, float] = {}
         self._next_inspection = 0.0
 
@@ -144,7 +153,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         self,
         method: Callable[..., T],
         *args: object,
-        claim: Claim[QueueEntry[SessionT]] | None = None,
+        claim: OrderedClaim[SessionT] | None = None,
     ) -> T:
         """Call ``method(*args, retry)`` until the store answers, or time runs out."""
         seconds = self.io_timeout_for(claim) if claim else self.io_timeout
@@ -161,17 +170,26 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
             retry.repeated = True
             time.sleep(gap)
 
+    def batches(self, items: Sequence[T]) -> list[Sequence[T]]:
+        return batches(items, self.batch_size)
+
+    def notes_of(self, keys: Sequence[str]) -> dict[str, StoredNote]:
+        """Return the note of each key that exists, however many there are."""
+        notes: dict[str, StoredNote] = {}
+        for batch in self.batches(keys):
+            notes |= self.request(self.read_notes, batch)
+        return notes
+
     def folder(self, name: str) -> str:
         return f"{self.root}/{digest(self.prefix, name).hex()}"
 
-    def take(self, claims: Sequence[Claim[QueueEntry[SessionT]]]) -> None:
+    def take(self, claims: Sequence[OrderedClaim[SessionT]]) -> None:
         entries: list[QueueEntry[SessionT]] = [
             QueueEntry(self.folder(c.name), c.id, 0 if c.shared else c.limit, c.note())
             for c in claims
         ]
-        # A key costs its note, its folder twice, and about 200 bytes more.
-        largest = max(len(e.note) + 2 * len(e.folder) + 200 for e in entries)
-        size, start = min(MAX_KEYS, MAX_BYTES // largest), 0
+        longest_note = max(len(entry.note) for entry in entries)
+        size, start = min(self.batch_size, MAX_NOTE_BYTES // longest_note), 0
         while start < len(claims):
             end = start + self._worth_asking(entries[start : start + size], claims[0])
             if not self._take_batch(claims[start:end], entries[start:end]):
@@ -181,7 +199,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
     def _worth_asking(
         self,
         entries: Sequence[QueueEntry[SessionT]],
-        claim: Claim[QueueEntry[SessionT]],
+        claim: OrderedClaim[SessionT],
     ) -> int:
         """Count the names up to the first busy one, so as not to block later ones."""
         if len(entries) > 1:
@@ -194,7 +212,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
 
     def _take_batch(
         self,
-        claims: Sequence[Claim[QueueEntry[SessionT]]],
+        claims: Sequence[OrderedClaim[SessionT]],
         entries: Sequence[QueueEntry[SessionT]],
     ) -> bool:
         """Queue the claims, and return whether all were granted."""
@@ -217,7 +235,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
 
     def _is_its_turn(
         self,
-        claim: Claim[QueueEntry[SessionT]],
+        claim: OrderedClaim[SessionT],
         entry: QueueEntry[SessionT],
         queue: list[str],
     ) -> bool:
@@ -237,7 +255,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         entry.more_ahead = len(entry.blockers) < len(ahead)
         return False
 
-    def wait(self, claim: Claim[QueueEntry[SessionT]]) -> Iterator[Pause]:
+    def wait(self, claim: OrderedClaim[SessionT]) -> Iterator[Pause]:
         entry = claim.state
         assert entry
         mark_at = monotonic() + MARK_AFTER + MARK_AFTER_EACH * entry.position
@@ -261,7 +279,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
 
     def _act_on_news(
         self,
-        claim: Claim[QueueEntry[SessionT]],
+        claim: OrderedClaim[SessionT],
         entry: QueueEntry[SessionT],
         watcher: Watcher,
     ) -> None:
@@ -288,14 +306,14 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         else:
             claim.lose()
 
-    def renew(self, claims: Sequence[Claim[QueueEntry[SessionT]]]) -> None:
-        by_session: dict[SessionT, dict[str, Claim[QueueEntry[SessionT]]]]
+    def renew(self, claims: Sequence[OrderedClaim[SessionT]]) -> None:
+        by_session: dict[SessionT, dict[str, OrderedClaim[SessionT]]]
         by_session = defaultdict(dict)
         for claim in claims:
             if (entry := claim.state) and entry.session and entry.key:
                 by_session[entry.session][entry.key] = claim
         for session, by_key in by_session.items():
-            for keys in batches(list(by_key), MAX_KEYS):
+            for keys in self.batches(list(by_key)):
                 answer = self.request(self.keep_alive, session, keys)
                 for key in keys:
                     if answer is None:
@@ -306,8 +324,8 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
                         by_key[key].lose()
 
     def release(
-        self, claims: Sequence[Claim[QueueEntry[SessionT]]]
-    ) -> Sequence[Claim[QueueEntry[SessionT]]]:
+        self, claims: Sequence[OrderedClaim[SessionT]]
+    ) -> Sequence[OrderedClaim[SessionT]]:
         def dequeue(
             entries: Sequence[QueueEntry[SessionT]], retry: Retry
         ) -> list[QueueEntry[SessionT]]:
@@ -317,11 +335,11 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
 
         sent = [claim.state for claim in claims if claim.state and claim.state.session]
         gone: set[QueueEntry[SessionT]] = set()
-        for batch in batches(sent, MAX_KEYS):
+        for batch in self.batches(sent):
             gone.update(self.request(dequeue, batch))
         return [claim for claim in claims if claim.state in gone]
 
-    def publish(self, claims: Sequence[Claim[QueueEntry[SessionT]]]) -> None:
+    def publish(self, claims: Sequence[OrderedClaim[SessionT]]) -> None:
         """Store when waiters got their locks, and clear the way for those who wait."""
         outdated, waiting = [], set()
         for claim in claims:
@@ -344,29 +362,27 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         That is safe even if the process lives: a marked waiter enters only after it
         has removed its mark, and we delete only the version that has the mark.
         """
-        folders = set(map(folder_of, own_waiters))
+        busy = set(map(folder_of, own_waiters))
         while self._recently_busy:
-            folders.add(self._recently_busy.pop())
-        folders = set(random.sample(list(folders), min(len(folders), PER_ROUND)))
-        if not (folders := folders.union(map(folder_of, self._late_waiters))):
-            return
-        queues = self.request(self.read_queues, list(folders))
+            busy.add(self._recently_busy.pop())
+        sample = random.sample(list(busy), min(len(busy), PER_ROUND))
+        queues: list[list[str]] = []
+        for batch in self.batches(list({*sample, *map(folder_of, self._late_waiters)})):
+            queues += self.request(self.read_queues, batch)
         turns = [key for q in queues for key in q[: count_holders(q)][-PER_ROUND:]]
         turns, now = [key for key in turns if key not in own_waiters], monotonic()
         late = {key: self._late_waiters.get(key, now) for key in self._marked(turns)}
         self._late_waiters = late
-        dead = {process_of(key) for key in late if now - late[key] >= TURN_TIMEOUT}
-        # Their other waiters too, or each would cost another timeout.
-        keys = [key for queue in queues for key in queue if process_of(key) in dead]
-        for key, version in self._marked(keys[:MAX_KEYS]).items():
-            self.request(self.delete, key, version)
+        if dead := {process_of(key) for key in late if now - late[key] >= TURN_TIMEOUT}:
+            # Their other waiters too, or each would cost another timeout.
+            keys = [key for queue in queues for key in queue if process_of(key) in dead]
+            for key, version in self._marked(keys[:MAX_KEYS]).items():
+                self.request(self.delete, key, version)
 
     def _marked(self, keys: Sequence[str]) -> dict[str, int]:
         """Return the version of each key that is marked as waiting."""
-        notes = self.request(self.read_notes, keys) if keys else {}
-        return {
-            k: note.version for k, note in notes.items() if note.data[:1] == WAITING
-        }
+        notes = self.notes_of(keys).items()
+        return {key: note.version for key, note in notes if note.data[:1] == WAITING}
 
     def _records_by_key(self, name: str | None) -> Iterator[tuple[str, LockRecord]]:
         for queue in self.list_queues(None if name is None else self.folder(name)):

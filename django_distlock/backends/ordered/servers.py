@@ -12,19 +12,17 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from django_distlock.conf import BackendConfig
 from django_distlock.utils.clock import monotonic
 
 SEPARATOR = re.compile(r"[\s,;]+")
+SCHEME = re.compile(r"([\w+]+)://")
 BEFORE_SCHEME = re.compile(r"[\s,;]+(?=[\w+]+://)")
-ENTRY = re.compile(r"(?:(?P<scheme>[\w+]+)://)?(?:(?P<login>[^@]*)@)?(?P<rest>[^@]*)")
-SERVER = re.compile(
-    r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>\d{1,5}))?"
-    r"(?P<path>(?:/+(?!\.\.?(?:/|$))[\w.:=+~-]+)*)/*",
-    re.ASCII,
-)
+HOST = re.compile(r"[\w.:-]+", re.ASCII)
+PATH_PART = re.compile(r"(?!\.\.?$)[\w.:=+~-]+", re.ASCII)
+SILENT = "the server did not answer in time"
 
 
 class TemporaryFailure(Exception):
@@ -80,8 +78,18 @@ def read_endpoints(
     option_names: Collection[str],
 ) -> Endpoints:
     """Read a backend's settings. ``schemes`` says of each whether it means TLS."""
-    endpoints = _read_location(config, port, schemes)
-    options = _read_options(config, ["user", "password", *option_names])
+    given, known = config.options, ["user", "password", *option_names]
+    try:
+        endpoints = _read_location(config, port, schemes)
+    except ValueError:
+        raise config.error(
+            f'LOCATION must list servers, like "10.0.0.1:{port},10.0.0.2:{port}". It'
+            " may begin with user:password@ (percent-encode an @ in either) and end in"
+            " a /path."
+        ) from None
+    if unknown := sorted(given.keys() - known):
+        raise config.error(f"unknown OPTIONS {unknown}. The keys are {known}.")
+    options = {key: value for key, value in given.items() if value not in (None, "")}
     user = options.pop("user", endpoints.user)
     password = options.pop("password", endpoints.password)
     if not (isinstance(user, str) and isinstance(password, str)):
@@ -91,51 +99,51 @@ def read_endpoints(
     return replace(endpoints, user=user, password=password, options=options)
 
 
-def _read_options(config: BackendConfig, known: list[str]) -> dict[str, Any]:
-    options = config.options
-    if unknown := sorted(options.keys() - known):
-        raise config.error(f"unknown OPTIONS {unknown}. The keys are {known}.")
-    return {key: value for key, value in options.items() if value not in (None, "")}
-
-
 def _read_location(
     config: BackendConfig, port: int, schemes: Mapping[str, bool]
 ) -> Endpoints:
-    malformed = config.error(
-        f'LOCATION must list servers, like "10.0.0.1:{port},10.0.0.2:{port}". It may'
-        " begin with user:password@ (percent-encode an @ in either) and end in a /path."
-    )
+    """Read URLs, each of which may have several servers. Raise ``ValueError``."""
     listed = config.location
     items = listed if isinstance(listed, list | tuple) else [listed]
     if not all(isinstance(item, str) for item in items):
-        raise malformed
+        raise ValueError
     servers, paths, secure, logins = [], set(), set(), set()
-    for text in (part for item in items for part in BEFORE_SCHEME.split(item)):
-        if not (entry := ENTRY.fullmatch(text.strip())):
-            raise malformed
-        if scheme := entry["scheme"]:
-            if scheme.lower() not in schemes:
+    for url in (url.strip() for item in items for url in BEFORE_SCHEME.split(item)):
+        if scheme := SCHEME.match(url):
+            if scheme[1].lower() not in schemes:
                 raise config.error(f"LOCATION's scheme must be one of {list(schemes)}.")
-            secure.add(schemes[scheme.lower()])
-        if entry["login"]:
-            user, _, password = entry["login"].partition(":")
+            secure.add(schemes[scheme[1].lower()])
+            url = url[scheme.end() :]
+        # The login is cut off first: urlsplit() would end a password at a / or a #.
+        login, _, addresses = url.rpartition("@")
+        if "@" in login:
+            raise ValueError
+        if login:
+            user, _, password = login.partition(":")
             logins.add((unquote(user), unquote(password)))
-        for address in filter(None, SEPARATOR.split(entry["rest"])):
-            server = SERVER.fullmatch(address)
-            if not server or not 0 < int(server["port"] or port) < 65536:
-                raise malformed
-            servers.append(f"{server['host'].lower()}:{int(server['port'] or port)}")
-            if server["path"]:
-                paths.add(re.sub("/+", "/", server["path"]))
+        for address in filter(None, SEPARATOR.split(addresses)):
+            server, path = _read_address(address, port)
+            servers.append(server)
+            if path:
+                paths.add(path)
     if not servers:
-        raise malformed
+        raise ValueError
     if max(len(paths), len(secure), len(logins)) > 1:
         raise config.error("LOCATION's servers must agree on scheme, user and path.")
-    user, password = next(iter(logins), ("", ""))
     return Endpoints(
-        servers=tuple(dict.fromkeys(servers)),
-        path=next(iter(paths), ""),
-        secure=next(iter(secure), None),
-        user=user,
-        password=password,
+        tuple(dict.fromkeys(servers)),
+        next(iter(paths), ""),
+        next(iter(secure), None),
+        *next(iter(logins), ("", "")),
     )
+
+
+def _read_address(address: str, default_port: int) -> tuple[str, str]:
+    """Turn ``host[:port][/path]`` into ``host:port`` and the path."""
+    url = urlsplit(f"//{address}", allow_fragments=False)
+    host, parts = url.hostname or "", [part for part in url.path.split("/") if part]
+    valid = HOST.fullmatch(host) and all(map(PATH_PART.fullmatch, parts))
+    if not valid or url.query or url.port == 0:
+        raise ValueError
+    host = f"[{host}]" if ":" in host else host
+    return f"{host}:{url.port or default_port}", "".join(f"/{part}" for part in parts)

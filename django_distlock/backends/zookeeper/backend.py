@@ -2,11 +2,16 @@
 
 The algorithm is in ``backends.ordered``. This module turns its steps into ZooKeeper's
 requests, and ``session`` sends them.
+
+A folder exists only while its name is in use. So a free lock is one transaction that
+creates the folder and the node, and its release is one that deletes both. When that
+fails because others are there, the node is created or deleted on its own.
 """
 
 from __future__ import annotations
 
 import random
+import threading
 from collections import deque
 from collections.abc import Sequence
 from operator import methodcaller as call
@@ -18,7 +23,6 @@ from kazoo.protocol.states import EventType
 
 from django_distlock.backends.claims import Claim
 from django_distlock.backends.ordered.backend import (
-    MAX_KEYS,
     PER_ROUND,
     OrderedBackend,
     Renewal,
@@ -26,13 +30,15 @@ from django_distlock.backends.ordered.backend import (
 )
 from django_distlock.backends.ordered.queues import QueueEntry, folder_of, number_of
 from django_distlock.backends.ordered.servers import Retry
-from django_distlock.backends.zookeeper.options import read_settings
-from django_distlock.backends.zookeeper.session import KazooCall, ZooKeeperSession
+from django_distlock.backends.zookeeper.session import (
+    KazooCall,
+    ZooKeeperSession,
+    read_settings,
+)
+from django_distlock.compat.zookeeper import MultiRead
 from django_distlock.conf import BackendConfig
 from django_distlock.exceptions import TooManyLocks
-from django_distlock.utils import batches
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.mutexes import new_mutex
 
 #: When a session ends, the server logs the paths of all its nodes in one record. It
 #: cannot start again if that is longer than jute.maxbuffer, 1 MB by default.
@@ -57,12 +63,13 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
         # After the root, a path has at most 80 bytes, its length included.
         self.max_nodes = min(MAX_NODES, MAX_PATH_BYTES // (len(self.root) + 80))
         self._session: ZooKeeperSession | None = None
-        self._mutex = new_mutex()
+        self._mutex = threading.RLock()
         #: Folders that others were in a moment ago, and that so need not be created.
         self._existing_folders: deque[str] = deque(maxlen=32)
         self._next_sweep = 0.0
 
     def session(self) -> ZooKeeperSession:
+        """Return the process's session, and open a new one if the last is over."""
         if (session := self._session) and not session.over:
             return session
         with self._mutex:
@@ -99,12 +106,11 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
         # Folders come and go, so either way of creating a node can fail.
         while missing := [entry for entry in entries if not entry.key]:
             creations = [_creation([entry], folders=False) for entry in missing]
-            listings = [call("get_children_async", entry.folder) for entry in missing]
-            answers = session.run([*creations, *listings], retry)
-            for index, entry in enumerate(missing):
-                if not _failed(key := answers[index][0]):
+            listing = MultiRead([entry.folder for entry in missing], children=True)
+            *results, children = session.run([*creations, listing], retry)
+            for entry, (key,), names in zip(missing, results, children, strict=True):
+                if not _failed(key):
                     entry.key, entry.created_folder = key, False
-                    names = answers[len(missing) + index]
                     queues[entry] = self._in_order(entry.folder, names, retry)
             if without_folder := [[entry] for entry in missing if not entry.key]:
                 self._existing_folders.clear()
@@ -166,34 +172,30 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
             if not _failed(session.run([together], retry)[0][0]):
                 return set(entries)
         if unknown := [entry for entry in entries if not entry.key]:
-            # The reply with the node's number was lost, and this server may lag.
-            session.run([call("sync_async", "/")], retry)
+            # The reply with the node's number was lost, so look for its id.
+            self._catch_up(retry)
             queues = self.read_queues([entry.folder for entry in unknown], retry)
             for entry, queue in zip(unknown, queues, strict=True):
                 nodes += [(entry, k) for k in queue if k.startswith(entry.key_prefix)]
-        deletions = [call("delete_async", key) for _, key in nodes]
-        stats = [call("exists_async", folder) for folder in folders]
-        answers = session.run([*deletions, *stats], retry)
-        self._delete_empty(folders, answers[len(nodes) :], retry)
-        return {node[0] for node, ok in zip(nodes, answers, strict=False) if ok is True}
+        deleted = self._delete([(key, ANY_VERSION) for _, key in nodes], folders, retry)
+        return {entry for entry, key in nodes if key in deleted}
 
-    def _delete_empty(
-        self, folders: Sequence[str], stats: list[Any], retry: Retry
-    ) -> int:
-        """Delete the folders that their stats show as empty, and count them."""
+    def _delete(
+        self, nodes: Sequence[tuple[str, int]], folders: Sequence[str], retry: Retry
+    ) -> set[str]:
+        """Delete nodes by path and version, and then the folders that are empty.
+
+        Return the paths that were deleted.
+        """
+        session, paths = self.session(), [path for path, _ in nodes]
+        deletions = [call("delete_async", *node) for node in nodes]
+        *results, found = session.run([*deletions, MultiRead(folders)], retry)
         empty = []
-        for folder, stat in zip(folders, stats, strict=True):
-            if stat and stat.numChildren:
-                self._existing_folders.append(folder)
-            elif stat:
-                empty.append(folder)
-        self._each("delete_async", empty, retry)
-        return len(empty)
-
-    def _each(self, method: str, paths: Sequence[str], retry: Retry) -> list[Any]:
-        """Call one of kazoo's methods for each path, all in one round trip."""
-        calls = [call(method, path) for path in paths]
-        return self.session().run(calls, retry) if calls else []
+        for folder, (_, stat) in _existing(folders, found).items():
+            (self._existing_folders if stat.numChildren else empty).append(folder)
+        if empty:
+            results += session.run([call("delete_async", f) for f in empty], retry)
+        return set(_existing(paths + empty, results))
 
     def keep_alive(
         self, session: ZooKeeperSession, keys: Sequence[str], retry: Retry
@@ -207,38 +209,38 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
         existing = set(keys if all_exist else self.read_notes(keys, retry))
         return self._renewal(session, sent), existing
 
-    def read_queues(self, folders: Sequence[str], retry: Retry) -> list[list[str]]:
-        present = folders
-        if len(folders) > PER_ROUND:  # Free names have no folder: skip them at once.
-            existing = set(self._folders(retry))
-            present = [folder for folder in folders if folder in existing]
-        queues = dict(zip(present, self._list(present, retry), strict=True))
-        return [queues.get(folder, []) for folder in folders]
+    def _read(self, paths: Sequence[str], retry: Retry) -> dict[str, Any]:
+        """Return the data and the stat of each node that exists."""
+        return _existing(paths, self.session().run([MultiRead(paths)], retry)[0])
 
     def _folders(self, retry: Retry) -> list[str]:
-        (names,) = self._each("get_children_async", [self.root], retry)
+        (names,) = self.session().run([call("get_children_async", self.root)], retry)
         return [] if _failed(names) else [f"{self.root}/{name}" for name in names]
 
-    def _list(self, folders: Sequence[str], retry: Retry) -> list[list[str]]:
-        answers = self._each("get_children_async", folders, retry)
+    def _catch_up(self, retry: Retry) -> None:
+        """Wait until our server, which may lag, knows all that the leader does."""
+        self.session().run([call("sync_async", "/")], retry)
+
+    def read_queues(self, folders: Sequence[str], retry: Retry) -> list[list[str]]:
+        (children,) = self.session().run([MultiRead(folders, children=True)], retry)
         return [
             self._in_order(folder, names, retry)
-            for folder, names in zip(folders, answers, strict=True)
+            for folder, names in zip(folders, children, strict=True)
         ]
 
     def _in_order(self, folder: str, names: Any, retry: Retry) -> list[str]:
-        """Turn the answer to ``get_children()`` into keys, oldest first."""
+        """Turn the names of a folder's nodes into keys, oldest first."""
         if _failed(names) or not names:
             return []
         keys = [f"{folder}/{name}" for name in sorted(names, key=number_of)]
         if number_of(keys[0]) >= 0 and number_of(keys[-1]) < LAST_SEQUENCE:
             return keys
-        stats = zip(keys, self._each("exists_async", keys, retry), strict=True)
-        return [key for _, key in sorted((s.czxid, key) for key, s in stats if s)]
+        nodes = self._read(keys, retry)
+        return sorted(nodes, key=lambda key: nodes[key][1].czxid)
 
     def read_notes(self, keys: Sequence[str], retry: Retry) -> dict[str, StoredNote]:
-        nodes = zip(keys, self._each("get_async", keys, retry), strict=True)
-        return {k: StoredNote(n[0], n[1].version) for k, n in nodes if not _failed(n)}
+        nodes = self._read(keys, retry).items()
+        return {key: StoredNote(data, stat.version) for key, (data, stat) in nodes}
 
     def write_note(self, entry: Node, note: bytes, first: bool, retry: Retry) -> bool:
         version = entry.version if first else ANY_VERSION
@@ -246,15 +248,8 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
         return not _failed(self.session().run([write], retry)[0])
 
     def delete(self, key: str, version: int | None, retry: Retry) -> bool:
-        folder = folder_of(key)
-        deletion = call(
-            "delete_async", key, ANY_VERSION if version is None else version
-        )
-        result, stat = self.session().run(
-            [deletion, call("exists_async", folder)], retry
-        )
-        self._delete_empty([folder], [stat], retry)
-        return result is True
+        node = key, ANY_VERSION if version is None else version
+        return key in self._delete([node], [folder_of(key)], retry)
 
     def watch(self, keys: Sequence[str], retry: Retry) -> None:
         # Not exists(), which leaves a watch for ever on a node that is gone.
@@ -270,14 +265,12 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
             self.watches.end_all()
 
     def list_queues(self, folder: str | None) -> list[dict[str, bytes]]:
-        self.request(self._each, "sync_async", ["/"])  # This server may lag.
+        self.request(self._catch_up)
         folders = [folder] if folder else self.request(self._folders)
         queues: list[list[str]] = []
-        for batch in batches(folders, MAX_KEYS):
-            queues += self.request(self._list, batch)
-        notes: dict[str, StoredNote] = {}
-        for batch in batches([key for queue in queues for key in queue], MAX_KEYS):
-            notes |= self.request(self.read_notes, batch)
+        for batch in self.batches(folders):
+            queues += self.request(self.read_queues, batch)
+        notes = self.notes_of([key for queue in queues for key in queue])
         return [{k: notes[k].data for k in queue if k in notes} for queue in queues]
 
     def publish(self, claims: Sequence[Claim[Node]]) -> None:
@@ -287,12 +280,13 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
             if self.request(self._sweep):
                 self._next_sweep = 0.0  # There may be more.
 
-    def _sweep(self, retry: Retry) -> int:
-        """Delete some of the empty folders that killed processes have left."""
+    def _sweep(self, retry: Retry) -> set[str]:
+        """Delete and return some of the empty folders that killed processes left."""
         folders = self._folders(retry)
-        sample = random.sample(folders, min(len(folders), 4 * PER_ROUND))
-        stats = self._each("exists_async", sample, retry)
-        return self._delete_empty(sample, stats, retry)
+        count = min(len(folders), 4 * PER_ROUND, self.batch_size)
+        return (
+            self._delete([], random.sample(folders, count), retry) if count else set()
+        )
 
     def token(self, claim: Claim[Node]) -> int | None:
         assert claim.state
@@ -339,6 +333,12 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
 
 def _failed(result: object) -> bool:
     return isinstance(result, Exception)
+
+
+def _existing(paths: Sequence[str], results: Sequence[Any]) -> dict[str, Any]:
+    """Return the results by path, without those that are errors."""
+    pairs = zip(paths, results, strict=True)
+    return {path: result for path, result in pairs if not _failed(result)}
 
 
 def _transaction(steps: Sequence[call]) -> KazooCall:

@@ -1,4 +1,4 @@
-"""One ZooKeeper session, on whichever server answers, through kazoo's client.
+"""One ZooKeeper session, on whichever server answers, and the settings for it.
 
 Callers never run kazoo's code themselves. They put their requests in a queue, and the
 connection's own thread passes them to kazoo. So ``KeyboardInterrupt``, a time limit or
@@ -8,6 +8,7 @@ a signal handler can never catch kazoo halfway through a request, or holding a l
 from __future__ import annotations
 
 import math
+import os
 import queue
 import socket
 import threading
@@ -23,16 +24,35 @@ from kazoo.client import KazooClient
 from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.protocol.states import KazooState, KeeperState
 from kazoo.retry import KazooRetry, RetryFailedError
+from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
 from django_distlock.backends.ordered.servers import (
+    SILENT,
+    Endpoints,
     PermanentFailure,
     Retry,
     TemporaryFailure,
+    read_endpoints,
 )
 from django_distlock.compat.zookeeper import on_login
+from django_distlock.conf import BackendConfig
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import disown_socket
 from django_distlock.utils.waiting import ready_sockets
+
+PORT = 2181
+SCHEMES = {"zk": False, "zookeeper": False, "zks": True, "zookeepers": True}
+TLS_FILES = ("ca", "certfile", "keyfile")
+OPTION_TYPES: dict[str, tuple[type, ...]] = {
+    "auth_data": (list, tuple, set),
+    "default_acl": (list, tuple),
+    "sasl_options": (dict,),
+    "randomize_hosts": (bool,),
+    "use_ssl": (bool,),
+    "verify_certs": (bool,),
+    "check_hostname": (bool,),
+    "keyfile_password": (str,),
+} | dict.fromkeys(TLS_FILES, (str, os.PathLike))
 
 #: Calls one of the client's ``*_async()`` methods, and returns its result.
 KazooCall = Callable[[KazooClient], Any]
@@ -52,7 +72,48 @@ TEMPORARY = (
     exceptions.SessionExpiredError,
     exceptions.SessionMovedError,
 )
-SILENT = "the server did not answer in time"
+
+
+class _Secret(str):
+    """kazoo logs each request that it sends, its password too."""
+
+    def __repr__(self) -> str:
+        return "'***'"
+
+
+def read_settings(config: BackendConfig) -> tuple[Endpoints, dict[str, Any]]:
+    """Check the settings. Return the servers, and the arguments of kazoo's client."""
+    endpoints = read_endpoints(config, PORT, SCHEMES, OPTION_TYPES)
+    options = dict(endpoints.options)
+    for key, value in options.items():
+        types = OPTION_TYPES[key]
+        if types == (bool,):
+            options[key] = config.flag(key)
+        elif not isinstance(value, types):
+            raise config.error(f"OPTIONS[{key!r}] must be a {types[0].__name__}.")
+    logins = list(options.get("auth_data", ()))
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in logins):
+        raise config.error("OPTIONS['auth_data'] must list (scheme, credential) pairs.")
+    if endpoints.user:
+        logins.append(("digest", f"{endpoints.user}:{endpoints.password}"))
+    # ZooKeeper takes any digest, so only an ACL makes a wrong password an error.
+    private = logins or "sasl_options" in options
+    options.setdefault("default_acl", CREATOR_ALL_ACL if private else OPEN_ACL_UNSAFE)
+
+    has_files = any(key in options for key in TLS_FILES)
+    secure = options.setdefault("use_ssl", bool(endpoints.secure) or has_files)
+    if endpoints.secure not in (None, secure) or (has_files and not secure):
+        raise config.error("LOCATION's scheme and OPTIONS disagree on using TLS.")
+    if "certfile" in options:
+        options.setdefault("keyfile", options["certfile"])
+    elif "keyfile" in options:
+        raise config.error("OPTIONS has a keyfile, but no certfile.")
+    options.setdefault("check_hostname", options.get("verify_certs", True))
+    return endpoints, options | {
+        "hosts": list(endpoints.servers),
+        "timeout": config.lease,
+        "auth_data": {(scheme, _Secret(secret)) for scheme, secret in logins},
+    }
 
 
 @dataclass
@@ -67,7 +128,10 @@ class CallBatch:
 
 
 class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
-    """It is also its client's handler, through which kazoo connects and waits.
+    """A kazoo client that sends callers' requests on its connection's own thread.
+
+    The session is also the client's handler, kazoo's public way to say how it starts
+    threads, connects and waits. That is where requests are passed in.
 
     It is over once it expires, or has had no server for a whole lease. A restarted
     server revives sessions, so one that went on trying would keep nodes alive whose
