@@ -11,7 +11,7 @@ from django_distlock import BackendUnavailable, LockLost, TooManyLocks, held_loc
 from django_distlock.backends.ordered.servers import Retry
 from django_distlock.locks import get_backend
 from django_distlock.utils.clock import monotonic
-from tests.support.locks import is_free
+from tests.support.locks import in_thread, is_free
 from tests.support.servers import HOST, eventually, free_port, running
 from tests.support.stores.certificates import write_certificates
 from tests.support.stores.proxied import proxied
@@ -126,6 +126,20 @@ def test_a_release_on_the_connections_own_thread_is_done_later(store):
     backend, held = get_backend(), lock("a").acquire()
     backend.session().run([release], Retry(monotonic() + 5))
     eventually(lambda: is_free("a"))
+
+
+def test_callers_that_keep_arriving_do_not_block_the_connection(spawn):
+    """Nobody would empty kazoo's backlog, if its own thread waited to add to it."""
+
+    def keep_arriving():
+        def read_as_another_caller_arrives(client):
+            in_thread(session.run, [], retry).result()
+            return client.exists_async("/")
+
+        session, retry = get_backend().session(), Retry(monotonic() + 60)
+        return len(session.run([read_as_another_caller_arrives] * 600, retry))
+
+    assert spawn(keep_arriving).result() == 600
 
 
 @pytest.mark.parametrize("number", ["2147483647", "-2147483648"])

@@ -291,8 +291,10 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         # Only between two messages does it also listen for new requests.
         wakers = [self._wake_reader] if len(readers) > 1 and not in_a_hurry else []
         while True:
-            if wakers:
-                self._send_next()
+            # kazoo sends one request each time that this returns, so it gets only one.
+            # With a backlog of a few hundred, it would block this thread for ever.
+            if wakers and self._send_next():
+                wakers = []
             ready = _poll(readers + wakers, writers, deadline - monotonic())
             if self._wake_reader not in ready:
                 break
@@ -301,15 +303,16 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
             raise exceptions.ConnectionDropped(SILENT)
         return (ready, [], []) if readers else ([], ready, [])
 
-    def _send_next(self) -> None:
-        """Give kazoo one request. It sends one at a time, and a backlog blocks it."""
+    def _send_next(self) -> bool:
+        """Give kazoo the next request, and return whether there was one."""
         while self._batches:
             batch = self._batches[0]
             if batch.unsent and not batch.abandoned:
                 batch.sent_on = self._socket
                 batch.unsent.popleft()(self._client).rawlink(batch.answers.put)
-                return
+                return True
             self._batches.popleft()
+        return False
 
     def _fail_batches(self) -> None:
         while self._batches:
