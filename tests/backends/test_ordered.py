@@ -78,6 +78,8 @@ def test_bad_settings_are_explained_without_their_secrets(store):
         (None, {}, "must list servers"),
         (" , ", {}, "must list servers"),
         ([("a", 1)], {}, "must list servers"),
+        ("a:0", {}, "must list servers"),
+        ("a:1?timeout=5", {}, "must list servers"),
         ("a:99999", {}, "must list servers"),
         ("a:1/x/../y", {}, "must list servers"),
         ("me:s3cret", {}, "must list servers"),

@@ -147,6 +147,13 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
         groups = self._transact(nested, retry)
         return [each for group in groups for each in group.response_txn.responses]
 
+    def _try_each(self, changes: Sequence[Fields], retry: Retry) -> list[bool]:
+        """Make conditional changes in one request, and return which were made."""
+        if len(changes) == 1:
+            return [self.client.call(TXN, TXN.request(**changes[0]), retry).succeeded]
+        results = self._transact([{"request_txn": each} for each in changes], retry)
+        return [result.response_txn.succeeded for result in results]
+
     def _fresh_lease(self, retry: Retry) -> EtcdLease:
         """Return a lease with most of its time left. A put does not renew it."""
         if lease := self._lease:
@@ -175,7 +182,7 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
             request = TIME_TO_LIVE.request(ID=lease.id, keys=True)
             keys = call(TIME_TO_LIVE, request, retry).keys
             for orphans in self.batches(lease.orphans(map(bytes.decode, keys))):
-                self._transact([_deletion(key) for key in orphans], retry)
+                self._try_each([_deletion(key) for key in orphans], retry)
 
     def enqueue(
         self, entries: Sequence[Entry], retry: Retry
@@ -209,12 +216,11 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
             if entry.session and not entry.key:  # Its put may still be on its way.
                 entry.session.retire_ids()
         deletions = [_deletion(entry.key or entry.key_prefix) for entry in entries]
-        results = self._transact(deletions, retry)
+        deleted = self._try_each(deletions, retry)
         for entry in entries:
             if entry.session:  # Only now, or the next to use it would inherit a turn.
                 entry.session.free_id(entry)
-        pairs = zip(entries, results, strict=True)
-        return [entry for entry, result in pairs if not result.response_txn.succeeded]
+        return [entry for entry, ok in zip(entries, deleted, strict=True) if not ok]
 
     def keep_alive(
         self, session: EtcdLease, keys: Sequence[str], retry: Retry
@@ -240,15 +246,14 @@ class EtcdBackend(OrderedBackend[EtcdLease]):
 
     def write_note(self, entry: Entry, note: bytes, first: bool, retry: Retry) -> bool:
         conditions = _is_same(entry.key, entry.version if first else None)
-        request = TXN.request(compare=conditions, success=[_put(entry, note)])
+        change = {"compare": conditions, "success": [_put(entry, note)]}
         try:
-            return bool(self.client.call(TXN, request, retry).succeeded)
+            return self._try_each([change], retry)[0]
         except LeaseGone:
             return False
 
     def delete(self, key: str, version: int | None, retry: Retry) -> bool:
-        (result,) = self._transact([_deletion(key, version)], retry)
-        return bool(result.response_txn.succeeded)
+        return self._try_each([_deletion(key, version)], retry)[0]
 
     def watch(self, keys: Sequence[str], retry: Retry) -> None:
         stream = self.client.watch(keys, retry)
@@ -337,7 +342,7 @@ def _is_same(key: str, version: int | None) -> list[Fields]:
 
 def _deletion(key: str, version: int | None = None) -> Fields:
     delete = {"request_delete_range": {"key": stored_key(key)}}
-    return {"request_txn": {"compare": _is_same(key, version), "success": [delete]}}
+    return {"compare": _is_same(key, version), "success": [delete]}
 
 
 def _key_of(pair: Any) -> str:

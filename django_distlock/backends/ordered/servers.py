@@ -14,12 +14,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from django_distlock.conf import BackendConfig
+from django_distlock.conf import BackendConfig, split_location
 from django_distlock.utils.clock import monotonic
 
 SEPARATOR = re.compile(r"[\s,;]+")
 SCHEME = re.compile(r"([\w+]+)://")
-BEFORE_SCHEME = re.compile(r"[\s,;]+(?=[\w+]+://)")
 HOST = re.compile(r"[\w.:-]+", re.ASCII)
 PATH_PART = re.compile(r"(?!\.\.?$)[\w.:=+~-]+", re.ASCII)
 SILENT = "the server did not answer in time"
@@ -103,12 +102,10 @@ def _read_location(
     config: BackendConfig, port: int, schemes: Mapping[str, bool]
 ) -> Endpoints:
     """Read URLs, each of which may have several servers. Raise ``ValueError``."""
-    listed = config.location
-    items = listed if isinstance(listed, list | tuple) else [listed]
-    if not all(isinstance(item, str) for item in items):
-        raise ValueError
     servers, paths, secure, logins = [], set(), set(), set()
-    for url in (url.strip() for item in items for url in BEFORE_SCHEME.split(item)):
+    for url in split_location(config.location):
+        if not isinstance(url, str):
+            raise ValueError
         if scheme := SCHEME.match(url):
             if scheme[1].lower() not in schemes:
                 raise config.error(f"LOCATION's scheme must be one of {list(schemes)}.")
