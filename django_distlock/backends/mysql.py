@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 from django_distlock.backends.sessions.backend import SessionBackend
 from django_distlock.backends.sessions.session import (
@@ -37,6 +36,8 @@ class NamedLockSession(SideSession):
 
     HARMLESS_ERRORS = frozenset({QUERY_INTERRUPTED})
     connection: MySQLConnection
+    #: Short, as the server may have become read-only during the wait.
+    confirm_after = 0.1
 
     def try_sql(self, key: int, shared: bool) -> str:
         return f"(GET_LOCK({mysql_name(key)}, 0) <=> 1)"
@@ -45,26 +46,27 @@ class NamedLockSession(SideSession):
         return f"(IS_FREE_LOCK({mysql_name(key)}) <=> 1)"
 
     def ask(self, expression: str, io_timeout: float) -> int:
-        ((answer, read_only),) = self.connection.run(
-            f"SELECT {expression} AS n, @@read_only", io_timeout
-        )
+        self.connection.send(f"SELECT {expression} AS n, @@read_only", io_timeout)
+        [[(answer, read_only)]] = self.connection.results(io_timeout)
         refuse_read_only(read_only)
         return int(answer)
 
     def unlock(self, locks: Sequence[ServerLock], io_timeout: float) -> None:
         calls = ", ".join([f"RELEASE_LOCK({mysql_name(key)})" for key, _ in locks])
-        self.connection.run(f"DO {calls}", io_timeout)
+        self.connection.send(f"DO {calls}", io_timeout)
+        self.connection.results(io_timeout)
 
     def start_wait(self, key: int, claim: SessionClaim) -> None:
         seconds = max(0.001, min(claim.remaining(), LONGEST_WAIT))
         if not self.connection.mariadb:
-            seconds = math.ceil(seconds)  # It counts whole seconds, and we cancel.
+            # MySQL counts whole seconds, so block() may have to cancel the wait.
+            seconds = math.ceil(seconds)
         sql = f"SELECT GET_LOCK({mysql_name(key)}, {seconds:.3f}) AS n"
         self.connection.send(sql, WAIT_IO_TIMEOUT)
 
     def finish_wait(self) -> bool:
         try:
-            ((answer,),) = self.connection.receive(WAIT_IO_TIMEOUT)
+            [[(answer,)]] = self.connection.results(WAIT_IO_TIMEOUT)
         except StatementError as error:
             if error.code != QUERY_INTERRUPTED:
                 raise
@@ -88,8 +90,8 @@ class MySQLBackend(SessionBackend):
     def new_session(
         self, connection: ServerConnection, io_timeout: float
     ) -> SideSession:
-        mariadb = cast(MySQLConnection, connection).mariadb
-        limit = "max_statement_time" if mariadb else "max_execution_time"
+        assert isinstance(connection, MySQLConnection)
+        limit = "max_statement_time" if connection.mariadb else "max_execution_time"
         if connection.run(
             f"SET SESSION wait_timeout = {math.ceil(self.lease)}, {limit} = 0;"
             " SHOW VARIABLES WHERE Variable_name = 'wsrep_on' AND Value = 'ON'"
@@ -100,7 +102,7 @@ class MySQLBackend(SessionBackend):
                 "on Galera, a named lock is local to one node. Set BACKEND to"
                 ' "django_distlock.backends.table.TableBackend".'
             )
-        return NamedLockSession(connection, self.lease, self._cancel)
+        return NamedLockSession(connection, self.lease, self)
 
     def owners(
         self, keys: Sequence[int], io_timeout: float | None = None
@@ -112,8 +114,10 @@ class MySQLBackend(SessionBackend):
         sessions = map(int, found.split(","))
         return {pair for pair in zip(keys, sessions, strict=True) if pair[1]}
 
-    def live_connections(self) -> set[int]:
-        rows = self.db.transact("SELECT id FROM information_schema.processlist")
+    def live_connections(self, io_timeout: float | None = None) -> set[int]:
+        rows = self.db.transact(
+            "SELECT id FROM information_schema.processlist", io_timeout=io_timeout
+        )
         return {int(server_id) for (server_id,) in rows}
 
     def kill(self, server_id: int) -> None:
@@ -123,7 +127,7 @@ class MySQLBackend(SessionBackend):
             if getattr(error.__cause__, "code", None) != NO_SUCH_CONNECTION:
                 raise
 
-    def _cancel(self, server_id: int) -> None:
+    def cancel(self, server_id: int) -> None:
         self.db.transact(f"KILL QUERY {server_id:d}", io_timeout=WAIT_IO_TIMEOUT)
 
     def rest(self) -> None:

@@ -130,9 +130,10 @@ class LockDatabase:
         #: The share of the server's connections that were in use at ``measured``.
         self.load = 0.0
         self.measured = -math.inf
-        #: Until when another connection stands in for the pool's.
+        #: Until when ``instead_of_listings()`` keeps the pool from connecting.
         self.replaced_until = 0.0
-        self._series: set[object] = set()
+        #: One item for each ``keep_connection()`` block that is running.
+        self._kept_by: set[object] = set()
         self._linger: threading.Timer | None = None
         _databases[id(self)] = self
 
@@ -165,24 +166,24 @@ class LockDatabase:
             )
         except OSError as error:
             raise self.failure(error) from error
-        self.give_way()
+        self._close_idle_if_full()
         return rows
 
-    def give_way(self) -> None:
+    def _close_idle_if_full(self) -> None:
         """If the server is nearly full, close the connections that nobody is using."""
-        if self.load > NEARLY_FULL and not self._series:
+        if self.load > NEARLY_FULL and not self._kept_by:
             self.pool.close_idle()
 
     @contextmanager
-    def series(self) -> Iterator[None]:
+    def keep_connection(self) -> Iterator[None]:
         """Keep the connection between several transactions, even on a full server."""
         ticket = object()
         try:
-            self._series.add(ticket)
+            self._kept_by.add(ticket)
             yield
         finally:
-            self._series.discard(ticket)
-            self.give_way()
+            self._kept_by.discard(ticket)
+            self._close_idle_if_full()
 
     def _transact(
         self, connection: SideConnection, statements: Sequence[str], io_timeout: float
@@ -258,28 +259,32 @@ class WaitQueues:
     """This process's waiters for each name, in order of arrival."""
 
     def __init__(self) -> None:
-        #: By name, and then by claim id. Read it freely; only ``join()`` changes it.
+        #: By name, and then by claim id. Others may read it, but not change it.
         self.waiters: dict[str, OrderedDict[str, Claim[Any]]] = {}
         # Re-entrant, as the collector may close a waiter's generator at any point.
         self._mutex = threading.RLock()
 
-    @contextmanager
-    def join(self, claim: Claim[Any]) -> Iterator[None]:
-        """Stand in the name's queue. On leaving, wake whoever is first."""
-        try:
-            with self._mutex:
-                self.waiters.setdefault(claim.name, OrderedDict())[claim.id] = claim
-            yield
-        finally:
-            self._remove(claim)
+    def join(self, claim: Claim[Any]) -> None:
+        """Stand in the name's queue. Call it inside the ``try`` that leaves."""
+        with self._mutex:
+            if claim.name in self.waiters:
+                self.waiters[claim.name][claim.id] = claim
+            else:
+                self.waiters[claim.name] = OrderedDict({claim.id: claim})
+
+    def leave(self, claim: Claim[Any]) -> None:
+        """Leave the name's queue, and wake whoever is first in it."""
+        if self._remove(claim):
             self.wake_first(claim.name)
 
-    def _remove(self, claim: Claim[Any]) -> None:
+    def _remove(self, claim: Claim[Any]) -> bool:
+        """Return whether others are left in the claim's queue."""
         with self._mutex:
-            queue = self.waiters.get(claim.name, OrderedDict())
-            queue.pop(claim.id, None)
+            if queue := self.waiters.get(claim.name):
+                queue.pop(claim.id, None)
             if not queue:
                 self.waiters.pop(claim.name, None)
+            return bool(queue)
 
     def first(self, name: str) -> Claim[Any] | None:
         with self._mutex:

@@ -44,7 +44,7 @@ LEASES = "django_distlock_lease"
 CLAIM_ID = re.compile(r"[0-9a-f-]+")
 #: Counter rows. More let more names be claimed at once; the number is stored state.
 STRIPES = 8
-#: Rows that a waiter reads, however long the queue is.
+#: Rows that a waiter reads while its turn is not next, however long the queue is.
 WINDOW = 16
 #: The bounds of the gap between polls, in seconds.
 QUICKEST, SLOWEST = 0.001, 0.25
@@ -79,6 +79,11 @@ class LeaseRow(NamedTuple):
     @property
     def limit(self) -> int:
         return self.capacity
+
+
+def _front(claim: LeaseClaim) -> int:
+    """Return how many rows are likely to show a name's holders and its next waiter."""
+    return WINDOW if claim.shared else claim.limit + 1
 
 
 class SQLiteConnection(SideConnection):
@@ -185,7 +190,7 @@ class TableBackend(BaseBackend[LeaseState]):
             f"INSERT INTO {LEASES} (id, scope, digest, ticket, capacity, expires, note)"
             f" VALUES {', '.join(rows)}"
             f" {self.db.dialect.upsert.format('expires', self.db.expiry)}",
-            window=WINDOW if len(claims) == 1 else None,
+            window=_front(claims[0]) if len(claims) == 1 else None,
             io_timeout=self.io_timeout_for(claims[0]),
         )
         for index, claim in enumerate(claims):
@@ -207,38 +212,45 @@ class TableBackend(BaseBackend[LeaseState]):
 
     def wait(self, claim: LeaseClaim) -> Iterator[Pause]:
         key, head, moved, ahead = self._digest(claim.name), None, monotonic(), 1
-        with self.waiting.join(claim):
+        try:
+            self.waiting.join(claim)
             while claim.waiting:
                 if self.waiting.first(claim.name) is not claim:
                     yield claim.pause()  # The first waiter polls for all of them.
                     continue
-                # Soon if the queue is short and moving; lazily if it is stuck.
+                # Poll soon if our turn is near, and ever more rarely if nothing moves.
                 quickest = RECONNECTING if self.db.load > NEARLY_FULL else QUICKEST
                 gap = max(quickest * ahead, (monotonic() - moved) / 10)
                 yield claim.pause(min(gap, SLOWEST))
+                window = _front(claim) if ahead == 1 else max(_front(claim), WINDOW)
                 queue = self._queues(
                     f"digest = '{key}'",
-                    window=WINDOW,
+                    window=window,
                     io_timeout=self.io_timeout_for(claim),
                 )[key]
-                ahead = self._serve(claim, queue)
+                ahead = self._serve(claim.name, queue) or min(window, WINDOW)
+                if len(queue) < window and all(row.id != claim.id for row in queue):
+                    claim.lose()
                 if queue[:1] != head:
                     head, moved = queue[:1], monotonic()
+        finally:
+            self.waiting.leave(claim)
 
-    def _serve(self, poller: LeaseClaim, queue: list[LeaseRow]) -> int:
-        """Grant this process's waiters their turns; return how far off the next is."""
-        granted, turns = count_granted(queue), []
-        waiters: Mapping[str, LeaseClaim] = self.waiting.waiters.get(poller.name, {})
+    def _serve(self, name: str, queue: list[LeaseRow]) -> int | None:
+        """Grant the lock to those of this process's waiters whose turn has come.
+
+        Return how many turns away the next of them is, if it is among these rows.
+        """
+        granted = count_granted(queue)
+        waiters: Mapping[str, LeaseClaim] = self.waiting.waiters.get(name, {})
         for place, row in enumerate(queue):
             if claim := waiters.get(row.id):
                 if place >= granted:
-                    turns.append(place + 1 - granted)
-                elif not claim.granted:
+                    return place + 1 - granted
+                if not claim.granted:
                     claim.grant(claim.confirmed, self.lease)
                     claim.wake()
-        if len(queue) < WINDOW and all(row.id != poller.id for row in queue):
-            poller.lose()
-        return min(turns, default=WINDOW)
+        return None
 
     def _queues(
         self,
@@ -310,7 +322,8 @@ class TableBackend(BaseBackend[LeaseState]):
         return int(rows[0][0]) if rows else None
 
     def records(self, name: str | None = None) -> list[LockRecord]:
-        self.db.close_later(self.db.pool.close_idle)  # A listing leads to no rest().
+        # The core calls rest() only after a lock, and this process may take none.
+        self.db.close_later(self.db.pool.close_idle)
         where = f"scope = '{self.db.scope}'"
         if name is not None:
             where = f"digest = '{self._digest(name)}'"
@@ -357,7 +370,7 @@ class TableBackend(BaseBackend[LeaseState]):
         self.db.close()
 
     def before_fork(self) -> None:
-        # A child would believe that it had the parent's locks on an open file.
+        # SQLite in a child would believe that it had the parent's locks on the file.
         if self.on_sqlite:
             self.db.pool.suspend()
 

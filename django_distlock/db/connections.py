@@ -111,14 +111,14 @@ class ServerConnection(SideConnection):
             disown_socket(self.fd)
 
 
-def _await_socket(fd: int, deadline: float, *, writing: bool = False) -> None:
-    if not wait_for_socket(fd, deadline - monotonic(), writing=writing):
+def _await_socket(fd: int, seconds: float, *, writing: bool = False) -> None:
+    if not wait_for_socket(fd, seconds, writing=writing):
         raise TimeoutError("no answer in time")
 
 
 class PostgreSQLConnection(ServerConnection):
-    #: The server, the role and the database can each have a limit. Statistics keep
-    #: still inside a transaction unless they are cleared.
+    #: The server, the role and the database can each have a limit. Inside a
+    #: transaction, statistics are a snapshot until it is cleared.
     LOAD = """
         SELECT pg_stat_clear_snapshot();
         SELECT GREATEST(
@@ -148,8 +148,9 @@ class PostgreSQLConnection(ServerConnection):
         if role := options.get("assume_role"):
             # Django has set it for the session, which a pooler does not keep.
             self.preamble += f"SET LOCAL ROLE {template.ops.quote_name(role)};"
-        spare_hosts = template.settings_dict["HOST"].count(",")
-        seconds = io_timeout + spare_hosts * float(options["connect_timeout"])
+        # libpq tries a list of hosts in turn, and gives each the whole timeout.
+        hosts = str(template.settings_dict["HOST"] or options.get("host"))
+        seconds = io_timeout + hosts.count(",") * float(options["connect_timeout"] or 0)
         super().__init__(template, options, seconds)
 
     def prepare(self, io_timeout: float) -> None:
@@ -211,7 +212,8 @@ class Psycopg2Connection(PostgreSQLConnection):
     def _finish(self, raw: Any, io_timeout: float) -> None:
         deadline, states = monotonic() + io_timeout, self.driver.extensions
         while (state := raw.poll()) != states.POLL_OK:
-            _await_socket(raw.fileno(), deadline, writing=state == states.POLL_WRITE)
+            writing = state == states.POLL_WRITE
+            _await_socket(raw.fileno(), deadline - monotonic(), writing=writing)
 
 
 class Psycopg3Connection(PostgreSQLConnection):
@@ -250,13 +252,13 @@ class Psycopg3Connection(PostgreSQLConnection):
 
     def _flush(self, deadline: float) -> None:
         while self.raw.pgconn.flush():
-            _await_socket(self.fd, deadline, writing=True)
+            _await_socket(self.fd, deadline - monotonic(), writing=True)
 
     def _last_result(self, deadline: float) -> Any:
         libpq, last = self.raw.pgconn, None
         while True:
             while libpq.is_busy():
-                _await_socket(self.fd, deadline)
+                _await_socket(self.fd, deadline - monotonic())
                 libpq.consume_input()
             if (result := libpq.get_result()) is None:
                 return last
@@ -305,8 +307,9 @@ class MySQLConnection(ServerConnection):
         begin = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN"
         sql = ";".join(["SELECT @@read_only", begin, *statements, "COMMIT"])
         self.send(sql, io_timeout)
-        results = self._results(io_timeout)
-        refuse_read_only(results[0][0][0])  # It does not stop a privileged user.
+        results = self.results(io_timeout)
+        # The server itself lets a privileged user write despite read_only.
+        refuse_read_only(results[0][0][0])
         return results[-2]
 
     def measure_load(self, io_timeout: float) -> float:
@@ -315,7 +318,7 @@ class MySQLConnection(ServerConnection):
             " SELECT @@max_connections, @@max_user_connections",
             io_timeout,
         )
-        ((_, connected),), ((limit, users_limit),) = self._results(io_timeout)
+        ((_, connected),), ((limit, users_limit),) = self.results(io_timeout)
         load: float = int(connected) / limit
         if users_limit > 0:
             ((own,),) = self.run(
@@ -337,17 +340,18 @@ class MySQLConnection(ServerConnection):
             raise StatementError(error) from error
 
     def receive(self, io_timeout: float) -> Rows:
-        return self._results(io_timeout)[-1]
+        return self.results(io_timeout)[-1]
 
     def drain(self, io_timeout: float) -> None:
         if self.reading:
             raise StatementError("an answer was read only in part")
         if self.answer_due:
             with suppress(StatementError):
-                self._results(io_timeout)
+                self.results(io_timeout)
 
-    def _results(self, io_timeout: float) -> list[Rows]:
-        _await_socket(self.fd, monotonic() + io_timeout)
+    def results(self, io_timeout: float) -> list[Rows]:
+        """Read the answer to each of the statements that were sent together."""
+        _await_socket(self.fd, io_timeout)
         raw, results = self.raw, []
         self.reading, self.answer_due = True, False
         try:

@@ -310,6 +310,13 @@ def test_a_silent_first_host_is_passed_over(store):
 
 
 @pytest.mark.stores("postgresql", "table-postgresql")
+def test_settings_from_unset_environment_variables_are_accepted(store):
+    options = {"host": HOST, "connect_timeout": None}
+    store.configure({"HOST": None, "PASSWORD": None, "OPTIONS": options})
+    assert is_free("a")
+
+
+@pytest.mark.stores("postgresql", "table-postgresql")
 def test_a_search_path_from_a_receiver_applies(store):
     def set_search_path(connection, **kwargs):
         with connection.cursor() as cursor:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import signal
 import sys
 import threading
@@ -24,6 +25,7 @@ from django_distlock import (
 )
 from django_distlock.backends import sql as sql_backends
 from django_distlock.backends.sessions import backend as sessions
+from django_distlock.backends.sessions import session as session_module
 from django_distlock.locks import get_backend
 from tests.app.models import Tally
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
@@ -502,6 +504,34 @@ def test_a_holder_that_waited_shows_since_when_it_has_held(spawn):
         return first and first == second and first[0].held_since > first[0].since
 
     eventually(settled)
+
+
+def test_a_waiter_notices_a_connection_that_ended_in_silence(store, spawn, monkeypatch):
+    """As after a failover, when the old server sends nothing more."""
+
+    class Vanishing(Proxy):
+        def _pump(self, source, sink, is_request, doomed):
+            with suppress(OSError):
+                while data := source.recv(65536):
+                    if waits_for_lock.search(data) and not silenced.is_set():
+                        doomed.set()
+                    if is_request or not doomed.is_set():
+                        sink.sendall(data)
+
+    waits_for_lock = re.compile(rb"pg_advisory_lock\(|GET_LOCK\('.*', \d+\.")
+    silenced = threading.Event()
+    monkeypatch.setattr(session_module, "CHECK_WAIT_AFTER", 0.1)
+    holder = spawn(hold, "a")
+    holder.result()
+    with Vanishing(store.server.port) as proxy:
+        store.configure({"PORT": proxy.port})
+        waiter = in_thread(lock("a", timeout=60).acquire)
+        (record,) = eventually(lambda: [r for r in listed("a", "waiting") if r.session])
+        silenced.set()
+        get_backend().kill(record.session)
+        holder.step()
+        waiter.result(10).release()
+        store.configure()
 
 
 def test_a_short_wait_leaves_the_servers_queue(store, spawn):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from django_distlock.backends.sessions.session import (
     WAIT_IO_TIMEOUT,
+    LockServer,
     NoRoom,
     ServerLock,
     Session,
@@ -48,6 +49,8 @@ def select_each(function: str, locks: Sequence[ServerLock]) -> str:
 
 
 class AdvisorySession(Session):
+    """The SQL that a side connection and the caller's own have in common."""
+
     def try_sql(self, key: int, shared: bool) -> str:
         if key not in self.locks:
             return f"pg_try_advisory_lock{'_shared' if shared else ''}({key})"
@@ -74,7 +77,7 @@ class AdvisorySideSession(AdvisorySession, SideSession):
     """The server's limit on idle transactions is the lease.
 
     With no pooler to give the connection back to, the transaction is left open for
-    the next lock, and ``settle()`` ends it a moment later.
+    the next lock, and ``end_transaction()`` ends it a moment later.
     """
 
     HARMLESS_ERRORS = frozenset({QUERY_CANCELED, OUT_OF_MEMORY})
@@ -83,10 +86,11 @@ class AdvisorySideSession(AdvisorySession, SideSession):
         self,
         connection: PostgreSQLConnection,
         lease: float,
-        cancel: Callable[[int], object],
+        server: LockServer,
         pooler_has_room: Callable[[SessionClaim], bool],
     ) -> None:
-        super().__init__(connection, lease, cancel)
+        super().__init__(connection, lease, server)
+        self.confirm_after = lease / 3  # A renewal would be due by then.
         self._pooler_has_room = pooler_has_room
         self._in_transaction = False
         self._begin = (
@@ -114,7 +118,7 @@ class AdvisorySideSession(AdvisorySession, SideSession):
         answer = super().attempt(expression, wanted, io_timeout)
         if self.pooled and not self.locks and self.waiter is None:
             if not answer:
-                self.settle(io_timeout)
+                self.end_transaction(io_timeout)
             elif not self._pooler_has_room(wanted[0][0]):
                 self._roll_back(io_timeout)
                 raise NoRoom("the pooler has no connection left for a holder")
@@ -126,7 +130,7 @@ class AdvisorySideSession(AdvisorySession, SideSession):
         else:
             self.connection.run(select_each("pg_advisory_unlock", locks), io_timeout)
 
-    def settle(self, io_timeout: float) -> None:
+    def end_transaction(self, io_timeout: float) -> None:
         if self._in_transaction and not self.locks:
             self._in_transaction = False
             self.connection.run("COMMIT", io_timeout)

@@ -37,7 +37,7 @@ POOLER_BACKOFF = 2.0
 QUICK_TIMEOUT = 0.3
 
 # A sequence needs no commit, so the caller's own connection can draw a token. It can
-# slip back in a crash, which the clock covers, and the other way round.
+# go back in a crash, and so can the clock, so a token is the greater of the two.
 SEQUENCE = f"pg_get_serial_sequence('{COUNTERS}', 'id')"
 NEXT_TOKEN = (
     f"CASE WHEN has_sequence_privilege({SEQUENCE}, 'UPDATE')"
@@ -59,7 +59,7 @@ class PostgreSQLBackend(SessionBackend):
         self, connection: ServerConnection, io_timeout: float
     ) -> SideSession:
         assert isinstance(connection, PostgreSQLConnection)
-        return AdvisorySideSession(connection, self.lease, self._cancel, self._may_hold)
+        return AdvisorySideSession(connection, self.lease, self, self._may_hold)
 
     def joins_transactions_on(self, database: str) -> bool:
         # Under gevent, a wait inside the driver could stop every other greenlet.
@@ -72,12 +72,12 @@ class PostgreSQLBackend(SessionBackend):
             return True
         if monotonic() < self._pooler_full_until:
             return False
-        # It takes its connection before we ask for one more.
+        # Have the pooler lend the session its connection, and then see if one is left.
         session.ask("1", io_timeout)
         return self._pooler_answers(PROBE_TIMEOUT)
 
     def _may_hold(self, claim: SessionClaim) -> bool:
-        # A claim with no time for a second try must not be refused by a slow answer.
+        # A slow answer looks like a full pooler. Wait longer if there is no second try.
         return self._pooler_answers(PROBE_TIMEOUT if claim.remaining() > 1 else 1)
 
     def _pooler_has_room(self) -> bool:
@@ -159,15 +159,18 @@ class PostgreSQLBackend(SessionBackend):
         )
         return {(int(key), int(pid)) for key, pid in rows}
 
-    def live_connections(self) -> set[int]:
-        return {int(n) for (n,) in self.db.transact("SELECT pid FROM pg_stat_activity")}
+    def live_connections(self, io_timeout: float | None = None) -> set[int]:
+        rows = self.db.transact(
+            "SELECT pid FROM pg_stat_activity", io_timeout=io_timeout
+        )
+        return {int(pid) for (pid,) in rows}
 
     def kill(self, server_id: int) -> None:
         self.db.transact(
             AS_LOGIN_ROLE, f"SELECT pg_terminate_backend({server_id:d}, 500)"
         )
 
-    def _cancel(self, server_id: int) -> None:
+    def cancel(self, server_id: int) -> None:
         cancel = f"SELECT pg_cancel_backend({server_id:d})"
         self.db.transact(AS_LOGIN_ROLE, cancel, io_timeout=1)
 

@@ -1,4 +1,9 @@
-"""The backend interface on top of sessions, for PostgreSQL and MySQL alike."""
+"""The backend interface on top of sessions, for PostgreSQL and MySQL alike.
+
+``take()`` tries a name on any session that is free. ``wait()`` queues in the process,
+then on the server, and polls only if it can have no session to wait on. A claim stays
+on the session that got its lock, and is renewed and released there.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ from contextlib import suppress
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.sessions.notices import Notices
 from django_distlock.backends.sessions.session import (
+    CONNECTION_ENDED,
     NoRoom,
     Placement,
     SessionClaim,
@@ -31,8 +37,9 @@ from django_distlock.utils.waiting import LONGEST_PAUSE, Pause, backoff
 
 MAX_CONNECTIONS = 16
 TOKEN_COUNTER = 1
-#: A poller could starve while the server's queue never empties. So a waiter may join
-#: that queue on an ever fuller server as it ages: up to FULL, after AGING seconds.
+#: A waiter that polls would starve if the server's queue never emptied. So the longer
+#: it waits, the fuller the server may be for it to join that queue: from NEARLY_FULL
+#: at first, to FULL after AGING seconds.
 FULL, AGING = 0.9, 2.0
 #: Seconds that a holder's process gets to answer a forced release.
 FORCE_TIMEOUT = 3.0
@@ -76,10 +83,15 @@ class SessionBackend(BaseBackend[Placement]):
         """Return ``(key, connection)`` for each holder of one of the keys."""
 
     @abstractmethod
-    def live_connections(self) -> set[int]: ...
+    def live_connections(self, io_timeout: float | None = None) -> set[int]: ...
 
     @abstractmethod
-    def kill(self, server_id: int) -> None: ...
+    def cancel(self, server_id: int) -> None:
+        """Stop the statement that a connection is running."""
+
+    @abstractmethod
+    def kill(self, server_id: int) -> None:
+        """End a connection."""
 
     def take_in_transaction(self, claims: Sequence[SessionClaim]) -> bool:
         """``take()`` on the caller's own connection. Return False if it cannot be."""
@@ -97,7 +109,7 @@ class SessionBackend(BaseBackend[Placement]):
 
     def take(self, claims: Sequence[SessionClaim]) -> None:
         first, wanted = claims[0], []
-        if first.transaction and self.take_in_transaction(claims):
+        if first.caller.transaction and self.take_in_transaction(claims):
             return
         for claim in claims:
             # Do not overtake waiters of this process that the server knows nothing of.
@@ -114,7 +126,7 @@ class SessionBackend(BaseBackend[Placement]):
         first, started = wanted[0][0], monotonic()
         io_timeout = self.io_timeout_for(first)
         if self.pooled:
-            # A pooler's own queue looks like silence, and deserves the whole timeout.
+            # A full pooler queues the request in silence, which is no outage.
             io_timeout = max(io_timeout, min(first.remaining(), LONGEST_PAUSE))
         try:
             for session in self.sessions.all:
@@ -142,7 +154,7 @@ class SessionBackend(BaseBackend[Placement]):
         """Return whether the session could be asked."""
         if session.state is SessionState.UNSURE:
             return False
-        if session.locks:  # Their renewal must not have to wait long.
+        if session.locks:  # Do not keep its holders from renewing for long.
             io_timeout = min(io_timeout, self.io_timeout)
         try:
             asked = session.call(session.take, wanted, io_timeout, queue_for)
@@ -184,33 +196,32 @@ class SessionBackend(BaseBackend[Placement]):
                 name=claim.name,
                 backend=self.alias,
             )
-        with self.queues.join(claim):
-            queued = False
-            while claim.waiting and self.queues.first(claim.name) is not claim:
-                queued = True
-                yield claim.pause()
-            if not claim.waiting and claim.loss is None:
-                self._confirm_busy(claim)
-            elif queued and claim.shared and claim.waiting:
-                self._take([(claim, key)])  # It may join the reader that went before.
-            try:
-                yield from self._wait_as_first(claim, key, started)
-            finally:
-                self.sessions.withdraw(claim)
+        try:
+            self.queues.join(claim)
+            if self.queues.first(claim.name) is not claim:
+                yield from self._wait_in_process(claim, key)
+            # Wait in the server's queue, and poll for as long as that cannot be.
+            gaps = backoff(0.005, 0.5)
+            while claim.waiting:
+                age = min((monotonic() - started) / AGING, 1)
+                has_room = self.db.load <= NEARLY_FULL + (FULL - NEARLY_FULL) * age
+                if has_room and (yield from self._wait_on_server(claim, key)):
+                    continue
+                yield claim.pause(next(gaps) * random.uniform(0.5, 1))
+                if claim.loss is None:
+                    self._take([(claim, key)])
+        finally:
+            self.sessions.withdraw(claim)
+            self.queues.leave(claim)
 
-    def _wait_as_first(
-        self, claim: SessionClaim, key: int, started: float
-    ) -> Iterator[Pause]:
-        """Wait in the server's queue, and poll for as long as that cannot be."""
-        gaps = backoff(0.005, 0.5)
-        while claim.waiting:
-            age = min((monotonic() - started) / AGING, 1)
-            has_room = self.db.load <= NEARLY_FULL + (FULL - NEARLY_FULL) * age
-            if has_room and (yield from self._wait_on_server(claim, key)):
-                continue
-            yield claim.pause(next(gaps) * random.uniform(0.5, 1))
-            if claim.loss is None:
-                self._take([(claim, key)])
+    def _wait_in_process(self, claim: SessionClaim, key: int) -> Iterator[Pause]:
+        """Wait until the claim is this process's first waiter for its name."""
+        while claim.waiting and self.queues.first(claim.name) is not claim:
+            yield claim.pause()
+        if not claim.waiting and claim.loss is None:
+            self._confirm_busy(claim)
+        elif claim.waiting and claim.shared:
+            self._take([(claim, key)])  # It may join the reader that went before.
 
     def _wait_on_server(
         self, claim: SessionClaim, key: int
@@ -243,12 +254,14 @@ class SessionBackend(BaseBackend[Placement]):
     def _poll_at_gate(
         self, gate: SideSession, claim: SessionClaim, key: int, io_timeout: float
     ) -> Iterator[Pause]:
+        """Poll for a semaphore's free slot, while ``gate`` keeps other waiters out."""
+
         def take_slot(session: SideSession, io_timeout: float) -> None:
             session.take_slot(claim, key, io_timeout, past_gate=True)
 
         gaps = backoff(0.002, min(0.05, self.lease / 3))
         while claim.waiting:
-            # Join other holders if there are any, so that this one stays free to wait.
+            # Prefer a session with other holders, to leave this one for a waiter.
             other = next((s for s in self.sessions.live() if s.locks), None)
             if other and other.call(take_slot, other, io_timeout, QUEUE_TIME):
                 gate.keep_alive((), io_timeout)
@@ -267,15 +280,15 @@ class SessionBackend(BaseBackend[Placement]):
             raise StatementError("the lock's connection is busy, or has ended")
 
     def release(self, claims: Sequence[SessionClaim]) -> Sequence[SessionClaim]:
-        if claims and claims[0].transaction:
+        if claims and claims[0].caller.transaction:
             self.release_in_transaction(claims)
         return self._on_sessions(claims, self._release)
 
     def _release(self, session: SideSession, claims: list[SessionClaim]) -> None:
         if not session.call(session.release, claims, self.io_timeout, self.io_timeout):
             if session.state is SessionState.ENDED:
-                raise StatementError("the connection has ended")
-            session.leaving += claims
+                raise StatementError(CONNECTION_ENDED)
+            session.deferred += claims
         elif self.db.load > NEARLY_FULL:
             session.end_if_empty()
 
@@ -317,10 +330,11 @@ class SessionBackend(BaseBackend[Placement]):
         return int(self.db.transact(self.db.count_up([TOKEN_COUNTER]), read)[0][0])
 
     def publish(self, claims: Sequence[SessionClaim]) -> None:
+        """Also look after the sessions, and obey forced releases."""
         for session in self.sessions.all:
             with suppress(OSError):  # Its holders hear of it, if it has ended.
                 self._tidy(session)
-        with self.db.series():
+        with self.db.keep_connection():
             forced = self.notices.release_requests(claims)
             for claim in forced:
                 claim.lose(FORCED)
@@ -333,7 +347,7 @@ class SessionBackend(BaseBackend[Placement]):
         def tidy(_: None, io_timeout: float) -> None:
             if self.db.load_is_stale():
                 self.db.measure(session.connection, io_timeout)
-            session.settle(io_timeout)
+            session.end_transaction(io_timeout)
 
         # An answer that is late already must not hold up others' renewals.
         unsure = session.state is SessionState.UNSURE
@@ -342,8 +356,9 @@ class SessionBackend(BaseBackend[Placement]):
             session.end_if_empty()
 
     def records(self, name: str | None = None) -> list[LockRecord]:
-        self.db.close_later(self._close_idle)  # A listing leads to no rest().
-        with self.db.series():
+        # The core calls rest() only after a lock, and this process may take none.
+        self.db.close_later(self._close_idle)
+        with self.db.keep_connection():
             return self.notices.records(name)
 
     def force(self, record: LockRecord) -> bool:

@@ -1,7 +1,7 @@
 """Names for a server's locks, which it knows only as numbers.
 
-A claim that lasts a moment gets a row, written in the background and so off the
-caller's path. The rows only describe: who holds what is asked of the server. They also
+A claim that outlasts a round of the renewer gets a row, written by that thread and not
+by the caller. The rows only describe: who holds what is asked of the server. They also
 carry a forced release to the holder's process, which alone can free a single lock.
 """
 
@@ -10,10 +10,14 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from datetime import datetime, timezone
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from django_distlock.backends.claims import read_note
-from django_distlock.backends.sessions.session import SessionClaim, SideSession
+from django_distlock.backends.sessions.session import (
+    LockServer,
+    SessionClaim,
+    SideSession,
+)
 from django_distlock.backends.sql import LockDatabase, quoted
 from django_distlock.records import LockRecord
 from django_distlock.utils.clock import monotonic
@@ -47,12 +51,6 @@ class Progress(NamedTuple):
     status: Status
     #: Once this is true, the note has the time of the grant.
     waited: bool = False
-
-
-class LockServer(Protocol):
-    def key(self, name: str) -> int: ...
-    def live_connections(self) -> set[int]: ...
-    def owners(self, keys: Sequence[int]) -> set[tuple[int, int]]: ...
 
 
 class Notices:

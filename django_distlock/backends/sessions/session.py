@@ -1,19 +1,20 @@
 """One database connection that holds locks.
 
-``Session`` keeps the list of a connection's locks, and turns claims into SQL.
-``SideSession`` is one on a side connection, which all threads of a process share.
-Each database's module supplies the statements.
+``Session`` keeps the list of a connection's locks, and turns claims into SQL. It is
+the base for both kinds of connection: a ``SideSession`` is ours, and all threads of a
+process share it; PostgreSQL's ``TransactionSession`` is the caller's own. Each
+database's module supplies the statements.
 """
 
 from __future__ import annotations
 
 import enum
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from django_distlock.backends.claims import Claim
 from django_distlock.db.connections import ServerConnection, StatementError
@@ -29,8 +30,8 @@ CONNECTION_ENDED = "its database connection ended"
 WAIT_IO_TIMEOUT = 1.0
 #: Seconds for which the server may overrun a wait before it is cancelled.
 WAIT_GRACE = 0.05
-#: Seconds of waiting after which a grant is confirmed by one more round trip.
-LONG_WAIT = 0.1
+#: Seconds of silence after which a waiter asks whether its connection still exists.
+CHECK_WAIT_AFTER = 5.0
 
 
 @dataclass(slots=True)
@@ -52,6 +53,15 @@ class NoRoom(Exception):
     """The server, or its pooler, has no connection to spare. It may have one soon."""
 
 
+class LockServer(Protocol):
+    """What the backend can do on a connection other than the session's."""
+
+    def key(self, name: str) -> int: ...
+    def owners(self, keys: Sequence[int]) -> set[tuple[int, int]]: ...
+    def live_connections(self, io_timeout: float | None = None) -> set[int]: ...
+    def cancel(self, server_id: int) -> None: ...
+
+
 class SessionState(enum.Enum):
     READY = enum.auto()
     #: A thread is in the middle of a call.
@@ -64,7 +74,9 @@ class SessionState(enum.Enum):
     ENDED = enum.auto()
 
 
-class Session(ABC):
+class Session:
+    """The locks of one connection. A subclass says how to talk to the server."""
+
     #: How long the server keeps the locks after the last statement.
     lease: float
     #: The server's number for the connection.
@@ -130,6 +142,7 @@ class Session(ABC):
         return claim.granted
 
     def _try(self, key: int, shared: bool) -> str:
+        """Like ``try_sql()``, but false if a claim on this session is in the way."""
         holders = self.locks.get(key)
         if holders and not (shared and holders[0].shared):
             return "FALSE"
@@ -164,6 +177,7 @@ class Session(ABC):
         return (claim for holders in self.locks.copy().values() for claim in holders)
 
     def end(self) -> None:
+        """Tell the holders that the connection is gone, or is about to be."""
         self.state = SessionState.ENDED
         for claim in self.claims():
             claim.lose(CONNECTION_ENDED)
@@ -178,12 +192,14 @@ class SideSession(Session):
 
     #: The codes of errors that leave the connection, and its locks, as they were.
     HARMLESS_ERRORS: frozenset[object]
+    #: Seconds of waiting after which a grant is confirmed by one more round trip.
+    confirm_after: float
 
     def __init__(
         self,
         connection: ServerConnection,
         lease: float,
-        cancel: Callable[[int], object],
+        server: LockServer,
     ) -> None:
         super().__init__()
         self.connection = connection
@@ -194,11 +210,11 @@ class SideSession(Session):
         self._mutex = threading.RLock()
         #: The thread whose call is under way, while the session is ``BUSY``.
         self._thread = 0
-        #: Claims that were released while it was taken. The call under way frees them.
-        self.leaving: list[SessionClaim] = []
+        #: Claims that were released while it was busy. The call under way frees them.
+        self.deferred: list[SessionClaim] = []
         #: Whose it is while it is ``RESERVED``.
         self.waiter: SessionClaim | None = None
-        self._cancel = cancel
+        self._server = server
 
     @abstractmethod
     def start_wait(self, key: int, claim: SessionClaim) -> None:
@@ -211,8 +227,8 @@ class SideSession(Session):
     def reset(self, io_timeout: float) -> None:
         """Make the connection usable again after a statement that may have failed."""
 
-    def settle(self, io_timeout: float) -> None:
-        """If the session holds nothing, make it cost the server nothing."""
+    def end_transaction(self, io_timeout: float) -> None:
+        """End the transaction, if one is open and the session holds no lock."""
 
     def call(
         self,
@@ -221,9 +237,10 @@ class SideSession(Session):
         io_timeout: float,
         queue_for: float,
     ) -> bool:
-        """Run ``action(argument, io_timeout)``. Return False if the session is taken.
+        """Run ``action(argument, io_timeout)``. Return False if it cannot be run.
 
-        The mutex is re-entrant, so a signal handler or ``__del__`` that has
+        That is, if the session has ended, is reserved, or stays busy for ``queue_for``
+        seconds. The mutex is re-entrant, so a signal handler or ``__del__`` that has
         interrupted this thread's own call gets past it, and finds the session busy.
         """
         thread = threading.get_ident()
@@ -238,9 +255,9 @@ class SideSession(Session):
                 if before is SessionState.UNSURE:
                     self._recover(io_timeout)
                 action(argument, io_timeout)
-                while self.leaving:
-                    self.release(self.leaving[:1], io_timeout)
-                    del self.leaving[:1]
+                while self.deferred:
+                    self.release(self.deferred[:1], io_timeout)
+                    del self.deferred[:1]
                 after = SessionState.READY
             except (NoRoom, TooManyLocks):  # The answer was read, and nothing is held.
                 self.doubtful, after = (), SessionState.READY
@@ -274,6 +291,7 @@ class SideSession(Session):
         return any(not (claim.closed or claim.lost) for claim in self.claims())
 
     def _recover(self, io_timeout: float) -> None:
+        """Skip a late answer, and free what its statement may have left held."""
         self.connection.drain(io_timeout)
         self.reset(io_timeout)
         if stray := [lock for lock in self.doubtful if lock[0] not in self.locks]:
@@ -293,16 +311,15 @@ class SideSession(Session):
 
     def unreserve(self, io_timeout: float) -> None:
         if self.state is SessionState.RESERVED:
-            self.settle(io_timeout)
+            self.end_transaction(io_timeout)
             self.waiter, self.state = None, SessionState.READY
 
     def wait(self, claim: SessionClaim, key: int, io_timeout: float) -> Iterator[Pause]:
         """On a reserved session, wait for an exclusive or a shared lock."""
+        # We cannot tell when the server grants it, so the lease counts from now.
         sent = monotonic()
         if (yield from self.block(key, claim)):
-            if monotonic() - sent > LONG_WAIT:
-                # The lease has run since the grant, whenever that was. The server may
-                # also have been demoted in the meantime.
+            if monotonic() - sent > self.confirm_after:
                 sent = monotonic()
                 self.ask("1", io_timeout)
             self.grant(claim, key, sent)
@@ -313,24 +330,36 @@ class SideSession(Session):
         If it was not, the session may have ended.
         """
         self.start_wait(key, claim)
-        fd = self.connection.fd
+        fd, checked = self.connection.fd, monotonic()
         while claim.loss is None and (left := claim.remaining() + WAIT_GRACE) > 0:
             try:
-                yield Pause([fd], left)
+                yield Pause([fd], min(left, CHECK_WAIT_AFTER))
             except GeneratorExit:
                 with suppress(OSError, BackendUnavailable):
                     self._leave_queue(key, claim)
                 raise
             if wait_for_socket(fd, 0):
                 return self.finish_wait()
+            if monotonic() - checked > CHECK_WAIT_AFTER:
+                self._check_connected()
+                checked = monotonic()
         self._leave_queue(key, claim)
         return False
 
+    def _check_connected(self) -> None:
+        """After a failover, the old server may never answer nor hang up."""
+        try:
+            connected = self.server_id in self._server.live_connections(WAIT_IO_TIMEOUT)
+        except BackendUnavailable:
+            return  # It may only be slow or full, so keep the place in the queue.
+        if not connected:
+            raise StatementError(CONNECTION_ENDED)
+
     def _leave_queue(self, key: int, claim: SessionClaim) -> None:
-        # Hanging up would do as well, but only once the server has noticed. A cancel
-        # is lost if it overtakes the statement, so it may take a few.
+        # Closing the connection is not enough, as the server is slow to notice. A
+        # cancel that overtakes the statement has no effect, so it may take a few.
         for _ in range(10):
-            self._cancel(self.server_id)
+            self._server.cancel(self.server_id)
             if wait_for_socket(self.connection.fd, WAIT_IO_TIMEOUT / 10):
                 if self.finish_wait():
                     self.unlock([(key, claim.shared)], WAIT_IO_TIMEOUT)
@@ -342,8 +371,8 @@ class SideSession(Session):
         """Return whether a key's fate lies with a call that this thread interrupted."""
         if self.state is not SessionState.BUSY or self._thread != threading.get_ident():
             return False
-        leaving = [claim.state.key for claim in self.leaving if claim.state]
-        return key in leaving or any(key == lock[0] for lock in self.doubtful)
+        released = [claim.state.key for claim in self.deferred if claim.state]
+        return key in released or any(key == lock[0] for lock in self.doubtful)
 
     def end_if_empty(self) -> None:
         def end(_: None, io_timeout: float) -> None:
@@ -356,5 +385,5 @@ class SideSession(Session):
     def end(self) -> None:
         super().end()
         self.waiter = None
-        self.leaving.clear()
+        self.deferred.clear()
         self.connection.close()

@@ -1,7 +1,8 @@
 """A process's side sessions: how many there may be, and who gets which.
 
-Unlike a pool's connections, a session is not handed back. A lock stays on the session
-that took it, and other callers go on using that session meanwhile.
+This is not a pool, which lends a connection to one caller at a time. A lock stays on
+the session that took it, and other callers go on using that session meanwhile. Only a
+waiter has one to itself.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class SharedSessions:
     def reserve(self, claim: SessionClaim, io_timeout: float) -> SideSession | None:
         """Give a waiter a session that holds nothing, unless too many are waiting."""
         self._unserved[claim] = None
-        # One is always left for those who do not wait.
+        # Waiters leave one session, so that a free name can always be taken.
         free = max(0, self._limit - 1 - self._count_waiting())
         if claim not in islice(self._unserved.copy(), free):
             return None
