@@ -30,7 +30,7 @@ from django.utils.translation import gettext_lazy
 
 from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable
-from django_distlock.locks.names import clean_name
+from django_distlock.locks.arguments import clean_name
 from django_distlock.models.tables import Lock
 from django_distlock.operations.history import HOUR, WEEK, History, Trouble, to_datetime
 from django_distlock.operations.listing import seconds_held

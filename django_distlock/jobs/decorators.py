@@ -27,7 +27,7 @@ from django_distlock.jobs.modes import ASYNC, SYNC, Mode, run_sync
 from django_distlock.jobs.schedule import make_schedule
 from django_distlock.jobs.tenants import current_tenant, for_tenant
 from django_distlock.locks import atomic_lock, defining_site, lock
-from django_distlock.locks.names import clean_name, filler
+from django_distlock.locks.arguments import clean_name, filler
 from django_distlock.utils import logger
 from django_distlock.utils.durations import Duration, to_period
 

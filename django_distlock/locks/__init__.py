@@ -1,14 +1,14 @@
 """The core: all that is the same on every store.
 
 ``docs/internals.rst`` follows one lock through these modules. The layers above
-import from here, and from ``names`` and ``options``.
+import from here, and from ``arguments``.
 """
 
 from django_distlock.locks.api import Keywords, atomic_lock, lock
+from django_distlock.locks.arguments import defining_site
 from django_distlock.locks.deadlocks import find_cycles
 from django_distlock.locks.handle import Held, lease_left
 from django_distlock.locks.hooks import watch_connection
-from django_distlock.locks.names import defining_site
 from django_distlock.locks.runtime import get_backend, list_records
 
 __all__ = [

@@ -28,17 +28,18 @@ from django_distlock.db.transactions import (
     transaction_of,
 )
 from django_distlock.exceptions import LockTimeout
+from django_distlock.locks.arguments import (
+    DEFAULT_OPTIONS,
+    Timeout,
+    clean_names,
+    defining_site,
+    filler,
+    lock_options,
+)
 from django_distlock.locks.events import open_blocks
 from django_distlock.locks.fence_waits import fence_timed_out
 from django_distlock.locks.guard import erase_records, guard_of, has_records
 from django_distlock.locks.handle import Acquisition, Held, current_owner
-from django_distlock.locks.names import defining_site, filler
-from django_distlock.locks.options import (
-    DEFAULT_OPTIONS,
-    Timeout,
-    clean_names,
-    lock_options,
-)
 from django_distlock.locks.waiting import Busy
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import Duration

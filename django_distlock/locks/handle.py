@@ -25,7 +25,7 @@ from django_distlock.db.fences import FenceRecord
 from django_distlock.db.transactions import Transaction
 from django_distlock.exceptions import BackendUnavailable, Deadlock, LockLost
 from django_distlock.locks import events
-from django_distlock.locks.options import Options
+from django_distlock.locks.arguments import Options
 from django_distlock.locks.runtime import get_runtime
 from django_distlock.locks.waiting import Waiter
 from django_distlock.signals import lock_acquired

@@ -18,7 +18,7 @@ from django.db.models import Q, QuerySet
 from django_distlock.compat import querysets as private
 from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
-from django_distlock.locks.options import Timeout, Unset
+from django_distlock.locks.arguments import Timeout, Unset
 from django_distlock.models import bulk, strategies
 from django_distlock.models.bulk import bump, follow_bump
 from django_distlock.models.fields import counter_fields, version_field

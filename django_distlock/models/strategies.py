@@ -23,7 +23,7 @@ from django_distlock.db.transactions import writing
 from django_distlock.db.waits import WORTH_REPORTING, report, row_wait
 from django_distlock.exceptions import LockTimeout, UnknownBackend, VersionConflict
 from django_distlock.locks import atomic_lock
-from django_distlock.locks.options import MAX_NAMES, Timeout, Unset
+from django_distlock.locks.arguments import MAX_NAMES, Timeout, Unset
 from django_distlock.models.fields import version_field
 from django_distlock.models.rows import Selection
 from django_distlock.utils.clock import monotonic

@@ -17,7 +17,7 @@ from django_distlock.compat.requests import loaded_users, replace_method
 from django_distlock.db.transactions import open_transactions
 from django_distlock.exceptions import LockError
 from django_distlock.locks import Keywords, lock
-from django_distlock.locks.names import UnfitValue, clean_name, fill, placeholders
+from django_distlock.locks.arguments import UnfitValue, clean_name, fill, placeholders
 from django_distlock.views.calls import V, ViewCall, wrap_view
 from django_distlock.views.responses import refusal_for
 from django_distlock.views.state import LockedSession, reload_user
