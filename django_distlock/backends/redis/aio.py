@@ -137,8 +137,10 @@ class LoopConnection:
         if (loop := self._loop()) and not loop.is_closed():
             loop.remove_reader(self._fd)
             loop.remove_writer(self._fd)
-        pool = self._server.pool
-        (pool.give_back if sound else pool.discard)(self._pipeline.connection)
+        if sound:
+            self._server.pool.give_back(self._pipeline.connection)
+        else:
+            self._server.pool.discard(self._pipeline.connection)
 
 
 class LoopClient:

@@ -11,7 +11,6 @@ import re
 import ssl
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -39,7 +38,7 @@ _HINTS = {
 _POOL_BOUND = ("maint_notifications", "orig_", "connection_pool", "himport_")
 _THIS_HOST = {"127.0.0.1": "localhost", "::1": "localhost"}
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_GREETING = pack((b"INFO", b"server")) + pack((b"SCRIPT", b"LOAD", SOURCE))
+_GREETING = [pack((b"INFO", b"server")), pack((b"SCRIPT", b"LOAD", SOURCE))]
 #: What hiredis gives for a reply that has not all arrived.
 _INCOMPLETE = object()
 
@@ -139,12 +138,12 @@ def info_field(info: object, name: bytes) -> bytes | None:
 
 
 class RedisConnection:
-    """One socket. After any exception it must be closed, as replies may be due."""
+    """One socket. After any exception it is of no more use, as replies may be due."""
 
     #: Tells this run of the server from any other, unless INFO is forbidden.
     run_id: bytes | None = None
-    #: Error replies that ``ask()`` returns rather than raises.
-    expected: tuple[str, ...] = ()
+    #: The starts of the error replies that ``ask()`` returns rather than raises.
+    _expected: tuple[str, ...] = ()
 
     def __init__(self, endpoint: Endpoint, io_timeout: float) -> None:
         self._connection = endpoint.connection_class(**endpoint.arguments(io_timeout))
@@ -166,31 +165,14 @@ class RedisConnection:
         self._io_timeout = io_timeout
         self.fd = self._socket.fileno()
 
-    def load_script(self) -> None:
+    def load_script(self, expected: tuple[str, ...]) -> None:
         """A server that forgets it fails a call, which leads to a new connection."""
-        with self._closing_on_error():
-            self._socket.sendall(_GREETING)
-            replies = self._receive()
-            while len(replies) < 2:
-                replies += self._receive()
-            info, loaded = replies
-            if isinstance(loaded, ErrorReply):
-                raise loaded
-            self.run_id = info_field(info, b"run_id")
-
-    def subscribe(self, channel: bytes) -> None:
-        """From now on, ``read_some()`` returns the channel's messages."""
-        with self._closing_on_error():
-            self.ask([pack((b"SUBSCRIBE", channel))], self._io_timeout)
-            self.set_timeout(0)
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
+        self._expected = ("",)  # Any error, since INFO may be forbidden.
+        info, loaded = self.ask(_GREETING, self._io_timeout)
+        if isinstance(loaded, ErrorReply):
             self.close()
-            raise
+            raise loaded
+        self.run_id, self._expected = info_field(info, b"run_id"), expected
 
     def set_timeout(self, seconds: float) -> None:
         """With 0, the connection never blocks."""
@@ -206,13 +188,16 @@ class RedisConnection:
             replies = self._receive()
             while len(replies) < len(commands):
                 replies += self._receive()
-        except TimeoutError:
+            for reply in replies:
+                failed = type(reply) is ErrorReply
+                if failed and not reply.text.startswith(self._expected):
+                    raise reply
+        except BaseException as error:
+            self.close()
+            answered_or_silent = isinstance(error, ErrorReply | TimeoutError)
+            if isinstance(error, OSError) and not answered_or_silent:
+                raise Disconnected(self.run_id, error) from error
             raise
-        except OSError as error:
-            raise Disconnected(self.run_id, error) from error
-        for reply in replies:
-            if type(reply) is ErrorReply and not reply.text.startswith(self.expected):
-                raise reply
         return replies
 
     def _receive(self) -> list[Any]:
@@ -306,8 +291,7 @@ class RedisServer:
 
     def connect(self, io_timeout: float) -> RedisConnection:
         connection = RedisConnection(self.endpoint, io_timeout)
-        connection.load_script()
-        connection.expected = self._expected
+        connection.load_script(self._expected)
         self.run_id = connection.run_id
         return connection
 

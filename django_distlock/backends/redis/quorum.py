@@ -14,6 +14,7 @@ from typing import Any
 from django_distlock.backends.base import PendingReleases
 from django_distlock.backends.redis.connection import (
     POOL_SIZE,
+    Disconnected,
     Endpoint,
     ErrorReply,
     Pipeline,
@@ -57,7 +58,7 @@ class Voter(RedisServer):
         self._io_timeout = min(lease / 10, 0.5)
         self._next_try = 0.0
 
-    def failed(self, error: OSError) -> None:
+    def failed(self, error: Exception) -> None:
         self.fault = str(error) or type(error).__name__
         self.timed_out = isinstance(error, TimeoutError)
         self.last_failed = monotonic()
@@ -161,7 +162,7 @@ class ConnectionSet:
         started = monotonic()
         try:
             connection = voter.connect(io_timeout)
-        except OSError as error:
+        except (OSError, Disconnected) as error:
             voter.failed(error)
             return False
         voter.connected(started)

@@ -27,6 +27,7 @@ from django_distlock.backends.redis.connection import (
     RedisConnection,
     RedisServer,
 )
+from django_distlock.backends.redis.script import pack
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import Pause
 
@@ -79,7 +80,8 @@ class Subscription:
             if due and server not in self._connections:
                 try:
                     connection = RedisConnection(server.endpoint, io_timeout)
-                    connection.subscribe(self.channel)
+                    connection.ask([pack((b"SUBSCRIBE", self.channel))], io_timeout)
+                    connection.set_timeout(0)
                     self._connections[server] = connection
                 except (OSError, Disconnected):
                     self._retry_at[server] = monotonic() + RETRY_AFTER
