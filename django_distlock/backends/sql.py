@@ -263,6 +263,7 @@ class WaitQueues:
         self.waiters: dict[str, OrderedDict[str, Claim[Any]]] = {}
         # Re-entrant, as the collector may close a waiter's generator at any point.
         self._mutex = threading.RLock()
+        self._last_woken = 0.0
 
     def join(self, claim: Claim[Any]) -> None:
         """Stand in the name's queue. Call it inside the ``try`` that leaves."""
@@ -298,3 +299,13 @@ class WaitQueues:
     def wake_first(self, name: str) -> None:
         if claim := self.first(name):
             claim.wake()
+
+    def wake_stranded(self) -> None:
+        """Once a second, wake each name's first waiter.
+
+        An interrupt can keep the one before it from doing so as it leaves.
+        """
+        if monotonic() - self._last_woken > 1:
+            self._last_woken = monotonic()
+            for name in self.waiters.copy():
+                self.wake_first(name)

@@ -27,6 +27,7 @@ from django_distlock.backends import sql as sql_backends
 from django_distlock.backends.sessions import backend as sessions
 from django_distlock.backends.sessions import session as session_module
 from django_distlock.locks import get_backend
+from django_distlock.utils import background
 from tests.app.models import Tally
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.proxy import Proxy
@@ -152,8 +153,9 @@ def test_an_interrupt_in_mid_statement_costs_no_other_lock(store, proxy, spawn, 
         assert not spawn(is_free, "bystander").result()
 
 
-def test_a_handlers_own_lock_error_leaves_no_answer_for_the_next_caller(proxy, spawn):
-    spawn(hold, "busy").result()
+def test_a_handlers_own_lock_error_leaves_no_answer_unread(store, proxy, spawn):
+    direct = store.database, {"default": store.entry(KEY_PREFIX=store.prefix)}
+    spawn(hold, "busy", where=direct).result()
     with lock("bystander") as bystander:
         with (
             pytest.raises(LockError, match="busy"),
@@ -199,6 +201,27 @@ def test_an_interrupt_at_any_point_costs_no_other_lock(store, spawn):
     eventually(lambda: all(is_free(f"a{number}") for number in range(calls)))
     assert not is_free("bystander")
     peer.step()
+
+
+@pytest.mark.stores("postgresql", "mysql", "sqlite")
+def test_an_interrupt_as_a_waiter_leaves_does_not_strand_the_next(store):
+    def interrupted(queues, claim):
+        patch.stop()
+        raise KeyboardInterrupt
+
+    def wait_and_be_interrupted():
+        with pytest.raises(KeyboardInterrupt):
+            lock("a").acquire()
+
+    patch = mock.patch.object(sql_backends.WaitQueues, "leave", interrupted)
+    with lock("a"):
+        first = in_thread(wait_and_be_interrupted)
+        await_waiters("a")
+        second = in_thread(lock("a", timeout=60).acquire)
+        await_waiters("a", 2)
+        patch.start()
+    first.result(20)
+    second.result(10).release()
 
 
 def count_connections(cursor, user):
@@ -251,13 +274,13 @@ def test_a_hot_name_needs_three_connections_at_most(store, spawn, mode):
 @pytest.mark.slow
 def test_an_idle_process_keeps_no_connection(store, spawn, ordinary, only_lists):
     def work():
-        sql_backends.LINGER = 1
+        background.IDLE, sql_backends.LINGER = 0.3, 0.3
         if only_lists:
             return listed("a", "held")
         with lock("a") as held:
             return held.token
 
-    assert sql_backends.LINGER < 50
+    assert background.IDLE + sql_backends.LINGER < 55
     spawn(work, where=ordinary).result()
     eventually(lambda: store.count() == 0)
 

@@ -330,7 +330,8 @@ class SessionBackend(BaseBackend[Placement]):
         return int(self.db.transact(self.db.count_up([TOKEN_COUNTER]), read)[0][0])
 
     def publish(self, claims: Sequence[SessionClaim]) -> None:
-        """Also look after the sessions, and obey forced releases."""
+        """Also look after the waiters and the sessions, and obey forced releases."""
+        self.queues.wake_stranded()
         for session in self.sessions.all:
             with suppress(OSError):  # Its holders hear of it, if it has ended.
                 self._tidy(session)
