@@ -239,7 +239,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         entry: QueueEntry[SessionT],
         queue: list[str],
     ) -> bool:
-        """If it is not, also note in the entry which keys to wait for."""
+        """Return whether the claim may enter. If not, note which keys to wait for."""
         if entry.key not in queue:
             claim.lose()
             return False
@@ -249,8 +249,8 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         ahead = queue[:position]
         if claim.shared:
             ahead = [key for key in ahead if not mode_of(key).shared]
-        # Two turns' worth. The whole queue is then read again one turn early, and
-        # the hand-over itself need not wait for that read.
+        # Watch the keys of the two turns before ours. The whole queue is then read
+        # again one turn early, and the hand-over itself need not wait for that read.
         entry.position, entry.blockers = position, ahead[-2 * claim.limit :]
         entry.more_ahead = len(entry.blockers) < len(ahead)
         return False
@@ -340,7 +340,7 @@ class OrderedBackend(BaseBackend[QueueEntry[SessionT]]):
         return [claim for claim in claims if claim.state in gone]
 
     def publish(self, claims: Sequence[OrderedClaim[SessionT]]) -> None:
-        """Store when waiters got their locks, and clear the way for those who wait."""
+        """Store when waiters got their locks, and look for waiters that have died."""
         outdated, waiting = [], set()
         for claim in claims:
             if not (entry := claim.state) or not entry.key:

@@ -167,6 +167,7 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
         session, folders = self.session(), [entry.folder for entry in entries]
         nodes = [(entry, entry.key) for entry in entries if entry.key]
         if all(entry.created_folder and entry.key for entry in entries):
+            # This fails as a whole if someone else has joined one of the folders.
             paths = [key for _, key in nodes] + folders
             together = _transaction([call("delete", path) for path in paths])
             if not _failed(session.run([together], retry)[0][0]):
@@ -192,7 +193,10 @@ class ZooKeeperBackend(OrderedBackend[ZooKeeperSession]):
         *results, found = session.run([*deletions, MultiRead(folders)], retry)
         empty = []
         for folder, (_, stat) in _existing(folders, found).items():
-            (self._existing_folders if stat.numChildren else empty).append(folder)
+            if stat.numChildren:
+                self._existing_folders.append(folder)
+            else:
+                empty.append(folder)
         if empty:
             results += session.run([call("delete_async", f) for f in empty], retry)
         return set(_existing(paths + empty, results))
