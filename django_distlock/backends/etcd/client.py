@@ -6,6 +6,7 @@ to fork, so only its description of the API is used.
 
 from __future__ import annotations
 
+import queue
 import random
 import sys
 import threading
@@ -14,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -137,9 +137,9 @@ class WatchStream:
         self.problem = "a watch was not answered in time"
         self._watches = watches
         #: What a thread of gRPC's is to send. None ends it.
-        self._requests: SimpleQueue[Any] = SimpleQueue()
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         #: The keys that were asked for, and whom to tell. etcd confirms them in order.
-        self._unconfirmed: deque[tuple[str, SimpleQueue[bool]]] = deque()
+        self._unconfirmed: deque[tuple[str, queue.SimpleQueue[bool]]] = deque()
         #: Keeps those two in the same order.
         self._mutex = threading.Lock()
         #: The key of each confirmed watch, by its id.
@@ -154,7 +154,8 @@ class WatchStream:
         Starting from a past one would save a read, but etcd serves such watches
         only ten times a second, and may have compacted the revision away.
         """
-        deadline, answers = monotonic() + seconds, SimpleQueue[bool]()
+        deadline = monotonic() + seconds
+        answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         with self._mutex:
             for key in keys:
                 self._unconfirmed.append((key, answers))
@@ -164,7 +165,7 @@ class WatchStream:
             return not self.over and all(
                 answers.get(timeout=max(0, deadline - monotonic())) for _ in keys
             )
-        except Empty:
+        except queue.Empty:
             return False
 
     def report_deleted(self, keys: Collection[str]) -> None:
@@ -214,7 +215,7 @@ class MainThreadProxy:
     """
 
     def __init__(self, name: str) -> None:
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def _work(self) -> None:
@@ -223,7 +224,7 @@ class MainThreadProxy:
 
     def call(self, function: Callable[[], T], seconds: float) -> T:
         # Not a Future, which has a mutex that an interrupt could leave locked.
-        outcomes: SimpleQueue[T | Exception] = SimpleQueue()
+        outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
         def job() -> None:
             try:
@@ -234,7 +235,7 @@ class MainThreadProxy:
         self._jobs.put(job)
         try:
             outcome = outcomes.get(timeout=seconds)
-        except Empty:
+        except queue.Empty:
             raise TemporaryFailure(SILENT) from None
         if isinstance(outcome, Exception):
             raise outcome
@@ -258,7 +259,7 @@ class EtcdClient:
         self._timeout_per_server = endpoints.timeout_per_server(io_timeout)
         self._next_server = random.SystemRandom().randrange(len(endpoints.servers))
         self._stream: WatchStream | None = None
-        self._stream_mutex = threading.Lock()
+        self._stream_mutex = threading.RLock()
         self._proxy: MainThreadProxy | None = None
         self._proxy_mutex = threading.RLock()
         #: Held to begin a call, and across a fork.
