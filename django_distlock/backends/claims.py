@@ -105,7 +105,7 @@ class Claim(Generic[State]):
         self.loss: str | None = None
         #: When, by ``monotonic()``, the store last vouched for it.
         self.confirmed = math.inf
-        #: Until when it did.
+        #: When, by ``monotonic()``, its lease ends.
         self.expires = math.inf
 
         # The rest is the core's own.

@@ -9,6 +9,8 @@ from typing import Any
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+_DJANGOS_COMMIT = BaseDatabaseWrapper._commit  # type: ignore[attr-defined]
+
 
 def around_transaction_end(
     connection: BaseDatabaseWrapper,
@@ -41,20 +43,36 @@ def around_transaction_end(
         hook(method)
 
 
+def commits_plainly(connection: Any) -> bool:
+    """Return whether a commit only sends COMMIT, with no query log or override."""
+    return type(connection)._commit is _DJANGOS_COMMIT and not connection.queries_logged
+
+
 def _sqlite_is_open(connection: BaseDatabaseWrapper) -> bool:
     return getattr(connection.connection, "in_transaction", False)
 
 
-def after_call(target: object, method: str, callback: Callable[..., None]) -> None:
-    """Call back with a method's arguments, each time that it has run."""
+def before_call(target: object, method: str, callback: Callable[..., None]) -> None:
+    """Call back with a method's arguments, each time that it is about to run."""
     original = getattr(target, method)
 
     @wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            callback(*args, **kwargs)
+        callback(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(target, method, hooked)
+
+
+def after_call(target: object, method: str, callback: Callable[..., None]) -> None:
+    """Call back with a method's arguments, each time that it has succeeded."""
+    original = getattr(target, method)
+
+    @wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        callback(*args, **kwargs)
+        return result
 
     setattr(target, method, hooked)
 
@@ -105,7 +123,7 @@ def in_own_transaction(connection: BaseDatabaseWrapper) -> bool:
     )
 
 
-def will_roll_back(connection: BaseDatabaseWrapper) -> bool:
+def cannot_commit(connection: BaseDatabaseWrapper) -> bool:
     return connection.needs_rollback or in_test_case(connection)
 
 

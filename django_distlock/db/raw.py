@@ -36,9 +36,17 @@ _READ = re.compile(
 _CHANGES_ROWS = re.compile(
     rf"{_LEAD}(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|WITH)\b", re.I | re.S
 )
-_CALLS_FUNCTION = re.compile(
-    rf'{_LEAD}SELECT\s+(?:\*\s*FROM\s+|(?!.*\bFROM\b))[\w."`]+\s*\(', re.I | re.S
+# The servers' own functions that change no row. A holder that has lost its lock must
+# still be able to call them, for instance to release another library's lock.
+_BUILT_IN = (
+    r"pg_\w+|pg_catalog\.\w+|set_config|current_setting|version|found_rows|row_count"
+    r"|last_insert_id|(?:get|release|is_free|is_used)_lock|release_all_locks"
 )
+_CALL = re.compile(
+    rf'{_LEAD}SELECT\s+(\*\s*FROM\s+)?(?!(?:{_BUILT_IN})\s*\()[\w."`]+\s*(?=\()',
+    re.I | re.S,
+)
+_TOKEN = re.compile(r"'[^']*'|/\*.*?\*/|--[^\n]*|[()]|\bFROM\b", re.I | re.S)
 _LATER_WRITE = re.compile(r";\s*(?:INSERT|UPDATE|DELETE|MERGE)\b", re.I)
 
 
@@ -64,7 +72,14 @@ def changes_rows(sql: str) -> bool:
 
 def calls_function(sql: str) -> bool:
     """Return whether it is ``SELECT f()`` or ``SELECT * FROM f()``, which may write."""
-    return bool(_CALLS_FUNCTION.match(sql))
+    if not (call := _CALL.match(sql)):
+        return False
+    depth = 0
+    for token in _TOKEN.finditer(sql, call.end()):
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if depth == 0 and token[0].upper() == "FROM":
+            return False  # A query on a table, such as SELECT COUNT(*) FROM t.
+    return True
 
 
 def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:

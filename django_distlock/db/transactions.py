@@ -41,7 +41,7 @@ class Transaction:
         #: The guard's, called before BEGIN and before ``writing()`` takes its lock.
         self.before_begin: Callable[[], None] = lambda: None
         self.before_locking_rows: Callable[[], None] = lambda: None
-        #: Called once, with whether a commit is next. They must not raise.
+        #: Called once, with whether a commit is next. They raise only interrupts.
         self.before_end: list[Callable[[bool], None]] = []
         #: Called once, last first, and before any ``on_commit`` callback.
         self.after_end: list[Callable[[], None]] = []
@@ -51,8 +51,6 @@ class Transaction:
         self.just_begun = False
         #: In a forked child, the parent's connection, whose transaction is not ours.
         self.inherited: object = None
-        #: The blocks whose fence it holds, so that their statements need no more.
-        self.fenced: set[object] = set()
         self._undo = undo_log(connection)
         compat.around_transaction_end(connection, self._ending, self._ended)
         compat.around_set_autocommit(
@@ -60,7 +58,7 @@ class Transaction:
         )
         compat.after_savepoint(connection, self._undo.created)
         compat.after_call(connection, "savepoint_commit", self._undo.released)
-        compat.after_call(connection, "savepoint_rollback", self._rolled_back_to)
+        compat.before_call(connection, "savepoint_rollback", self._rolling_back_to)
         weakref.finalize(self, maybe_open.discard, id(self))
         _all.add(self)
 
@@ -73,7 +71,7 @@ class Transaction:
         )
 
     def can_commit(self) -> bool:
-        return self.is_open() and not compat.will_roll_back(self.connection)
+        return self.is_open() and not compat.cannot_commit(self.connection)
 
     def in_autocommit(self) -> bool:
         connection = self.connection
@@ -97,10 +95,9 @@ class Transaction:
         """
         self._undo.current.callbacks.append(callback)
 
-    def _rolled_back_to(self, sid: str | None) -> None:
+    def _rolling_back_to(self, sid: str | None) -> None:
         if sid is not None:  # None is what savepoint() gives where it has made none.
-            self.fenced.clear()
-            self.fence.held.clear()  # PostgreSQL has freed the locks taken since.
+            self.fence.doubt()  # PostgreSQL frees the locks taken since.
             self._undo.rolled_back_to(sid)
 
     def _block_ended(self) -> None:
@@ -133,7 +130,6 @@ class Transaction:
 
     def _let_go(self) -> None:
         try:
-            self.fenced.clear()
             self.fence.release()
         finally:
             if callbacks := self.after_end:
@@ -142,7 +138,6 @@ class Transaction:
 
     def forget(self) -> None:
         self.before_end, self.after_end, self.backend_state = [], [], {}
-        self.fenced.clear()
 
 
 def _call_all(callbacks: list[Callable[[], None]]) -> None:
@@ -199,7 +194,7 @@ def _after_fork() -> None:
         # Its locks are the parent's to release.
         transaction.forget()
         transaction.fence.connected()
-        transaction.fence.held.clear()
+        transaction.fence.doubt()
         transaction.inherited = transaction.connection.connection
 
 

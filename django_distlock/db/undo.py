@@ -58,7 +58,7 @@ class Savepoint:
 class UndoLog:
     """The open savepoints of one connection.
 
-    It follows them only from the transaction's first use of it, as most have none.
+    It ignores them until something needs undoing, which in most transactions is never.
     A savepoint that it does not know is therefore older than all that it holds.
     """
 

@@ -293,7 +293,7 @@ class atomic_lock(BaseLock):
             acquisition = self._lock_in_turns(acquisition, own, own.fence)
         else:
             self._lock_then_begin(acquisition, own)
-        # Also under until_commit=False. It is let go before on_commit callbacks run.
+        # Our own transaction keeps the lock even with until_commit=False.
         acquisition.keep_until_end_of(own)
         return self._open(acquisition)
 
@@ -319,7 +319,7 @@ class atomic_lock(BaseLock):
         except BaseException as error:
             self._end(acquisition, error)
             raise
-        if not self._options.until_commit:  # Otherwise that has fenced it already.
+        if not self._options.until_commit:  # Otherwise _acquire_in() has fenced it.
             self._fence(acquisition, own, acquisition.asked + acquisition.timeout)
 
     def _lock_in_turns(
@@ -375,7 +375,7 @@ class atomic_lock(BaseLock):
         acquisition = self._close()
         try:
             if not acquisition.runtime.inherited:
-                erase_records(acquisition)  # Those on other databases.
+                erase_records(acquisition)  # Usually only other databases have any.
             if error is None:
                 acquisition.check()
         except BaseException as failure:

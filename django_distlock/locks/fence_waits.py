@@ -124,7 +124,7 @@ class FenceWaiter:
         fence = self.fence
         this_thread = {transaction.fence for transaction in open_transactions()}
         for other in this_thread.union(*(use.record.fences for use in uses)) - {fence}:
-            keys = [u.record.keys for u in uses if u.record.keys <= other.locked]
+            keys = [u.record.keys for u in uses if u.record.keys <= other.ever_held]
             if other.address == fence.address:
                 if keys or (other in this_thread and other.has_write_lock()):
                     return True

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from copy import copy
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import Error, connections
@@ -48,7 +49,7 @@ class Guard:
         self._wait = FenceWaiter(self.transaction).wait
         # A connection that someone has made on the side, as a backend does, must
         # not wait for the fence that the caller's own connection holds.
-        self.fenced = connection in connections.all(initialized_only=True)
+        self.uses_fence = connection in connections.all(initialized_only=True)
 
     def __call__(
         self,
@@ -69,7 +70,7 @@ class Guard:
 
     def _needs_guarding(self, blocks: list[Acquisition]) -> bool:
         for block in blocks:
-            if block not in self.transaction.fenced or block.lost:
+            if ref(block) not in self.fence.blocks or block.lost:
                 return True
         return False
 
@@ -81,9 +82,10 @@ class Guard:
                 if isinstance(fence := self.fence, SQLiteFence):
                     return self._begin_on_sqlite(fence, self._uses(blocks), statement)
             return statement.run()
+        # In a TestCase, or a transaction that must roll back, neither branch runs.
         if transaction.can_commit():
             self._fence_transaction(blocks)
-        elif transaction.in_autocommit():  # Neither, in a TestCase's transaction.
+        elif transaction.in_autocommit():
             uses, is_write = self._uses(blocks), self._may_write(sql)
             self._record(uses, for_read=not is_write)
             if is_write:
@@ -94,8 +96,8 @@ class Guard:
         return statement.run()
 
     def _may_write(self, sql: str) -> bool:
-        has_procedures = not isinstance(self.fence, SQLiteFence)
-        return raw.is_write(sql) or (has_procedures and raw.calls_function(sql))
+        functions_can_write = not isinstance(self.fence, SQLiteFence)
+        return raw.is_write(sql) or (functions_can_write and raw.calls_function(sql))
 
     def before_begin(self) -> None:
         """Write records first, so that they last though the transaction rolls back."""
@@ -114,7 +116,7 @@ class Guard:
         """Return the blocks that need the fence, each with its record."""
         uses = []
         covered: set[tuple[str, str]] = set()
-        for block in blocks if self.fenced else ():
+        for block in blocks if self.uses_fence else ():
             names, prefix = block.names, block.runtime.backend.prefix
             if len(blocks) > 1:
                 # An outer block's record serves an inner block of the same name.
@@ -160,15 +162,15 @@ class Guard:
             try_lock = partial(fence.try_lock, keys, untouched=fresh)
             if (found := self._wait(uses, try_lock, deadline)) is None:
                 return
-            for block, record in uses if fence.snapshot and not fresh else ():
-                if record.state is Recorded.NOT_YET:
+            for block, record in uses:
+                if fence.snapshot and not fresh and record.state is Recorded.NOT_YET:
                     raise _stale_snapshot(block)
             for use in uses:
                 self._settle(use, found, manual=manual)
             fence.held.update(keys)
-            fence.locked.update(keys)
+            fence.ever_held.update(keys)
         if not unguarded.get():
-            transaction.fenced.update(blocks)
+            fence.blocks.update(map(ref, blocks))
 
     def _settle(self, use: Use, found: Holders, *, manual: bool) -> None:
         """Act on the records that were read under the fence's lock."""

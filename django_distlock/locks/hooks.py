@@ -42,7 +42,7 @@ def watch_connection(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
 
     guard = guard_of(connection)
     guard.transaction.connected()
-    if not guard.fenced:
+    if not guard.uses_fence:
         return
     name = connection.settings_dict["NAME"]
     if _database_names.get(connection.alias) != name:

@@ -333,7 +333,8 @@ class Save:
             version.set(instance, seen + 1)
         elif not updated and expected:
             key = key_in(rows.model, instance)
-            if not self.new or rows.filter(pk=key).exists():  # Or Django inserts it.
+            # A new object with no row goes on to Django's INSERT.
+            if not self.new or rows.filter(pk=key).exists():
                 raise _Stale(expected)
         return updated
 

@@ -78,10 +78,9 @@ class UpkeepThread:
                 last_used = monotonic()
             elif monotonic() - last_used > IDLE:
                 self._before_end()
-                with self._mutex:
-                    # A caller sets `used` and then reads `running`, and we do the
-                    # reverse. So either it starts a new thread, or this one goes on.
-                    self.running = False
-                    if not self.used:
-                        return
-                    self.running = True
+                # A caller sets `used` and then reads `running`, and we do the reverse.
+                # So either it starts a new thread, or this one goes on.
+                self.running = False
+                if not self.used:
+                    return
+                self.running = True

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from django_distlock import BackendUnavailable, LockLost, LockTimeout, held_locks, lock
+from django_distlock.locks import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free
 from tests.support.servers import eventually
 from tests.support.sites import current_site
@@ -211,14 +212,29 @@ def test_a_silent_store_costs_the_holder_its_lock_and_a_waiter_is_told(store, sp
 
 @with_a_server
 def test_a_waiter_outlasts_a_restart(store, spawn):
+    def wait_until_answered():
+        # A listing can show the waiter before the store's answer has reached it.
+        def wait(claim):
+            answered.set()
+            return real_wait(claim)
+
+        backend, answered = get_backend(), threading.Event()
+        real_wait, backend.wait = backend.wait, wait
+        entered = in_thread(lock("a", timeout=60).acquire)
+        assert answered.wait(60)
+        yield
+        with entered.result(60):
+            yield
+
     store.configure(LEASE=2)
     holder = spawn(hold, "a")
     holder.result()
-    waiter = spawn(hold, "a", {"timeout": 60})
+    waiter = spawn(wait_until_answered)
+    waiter.result()
     await_waiters("a")
     with store.server.down():
         holder.kill()
-    waiter.result()
+    waiter.step()
     assert not eventually(lambda: [answers("a")])[0]
 
 

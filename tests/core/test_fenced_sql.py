@@ -309,7 +309,11 @@ FUNCTIONS = {
 
 @pytest.mark.stores("postgresql", "mysql")
 def test_a_select_of_a_function_that_writes_is_fenced(database):
-    calls = ["SELECT add_to(%s)", "/* x */ select add_to (%s) AS n"]
+    calls = [
+        "SELECT add_to(%s)",
+        "/* x */ select add_to (%s) AS n /* from a view */",
+        "SELECT add_to((SELECT %s FROM django_content_type LIMIT 1))",
+    ]
     if database == "postgresql":
         calls.append('SELECT * FROM public."add_to"(%s)')
     with connection.cursor() as cursor:
@@ -326,3 +330,32 @@ def test_a_select_of_a_function_that_writes_is_fenced(database):
                 assert Tally.objects.get().value == 1
         finally:
             cursor.execute("DROP FUNCTION add_to")
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_an_overtaken_holder_can_still_free_another_librarys_lock(database):
+    take, free = {
+        "postgresql": (
+            "SELECT pg_try_advisory_lock(42)",
+            "SELECT pg_advisory_unlock(42)",
+        ),
+        "mysql": ("SELECT GET_LOCK('old', 0)", "SELECT RELEASE_LOCK('old')"),
+    }[database]
+    with pytest.raises(LockLost), lock("a"), connection.cursor() as cursor:
+        cursor.execute(take)
+        try:
+            sql("UPDATE django_distlock_fence SET holder = 'successor'")
+            Tally.objects.create()
+        finally:
+            cursor.execute(free)
+            freed = cursor.fetchone()
+    assert freed == (True,)
+
+
+@pytest.mark.stores("mysql")
+def test_no_statement_of_ours_comes_before_found_rows():
+    Tally.objects.bulk_create(Tally() for _ in range(5))
+    with lock("a"), connection.cursor() as cursor:
+        cursor.execute("SELECT SQL_CALC_FOUND_ROWS id FROM app_tally LIMIT 2")
+        cursor.execute("SELECT FOUND_ROWS()")
+        assert cursor.fetchone() == (5,)

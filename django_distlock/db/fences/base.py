@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import ref
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -124,8 +125,10 @@ class Fence:
         self.connected()
         #: What the open transaction is sure to hold. A savepoint's rollback clears it.
         self.held: set[Key] = set()
+        #: The blocks that have been checked under those locks, and need no more.
+        self.blocks: set[ref[Any]] = set()
         #: All that the open transaction has locked, savepoints or not.
-        self.locked: set[Key] = set()
+        self.ever_held: set[Key] = set()
         #: Whether, at the last ``try_lock()``, the transaction kept to one snapshot.
         self.snapshot = False
         #: Whether the last ``try_lock()`` could read the records.
@@ -174,14 +177,19 @@ class Fence:
     def evict(self, keys: Iterable[int]) -> None:
         """Delete earlier holders' records, under a lock that is already held."""
 
+    def doubt(self) -> None:
+        """Have the next statement lock and check again."""
+        self.blocks.clear()
+        self.held.clear()
+
     def commit_and_release(self) -> bool:
         """Send the commit and ``release()`` as one, or return False."""
         return False
 
     def release(self) -> None:
         """Give back whatever does not end with the transaction by itself."""
-        self.held.clear()
-        self.locked.clear()
+        self.doubt()
+        self.ever_held.clear()
 
     # In autocommit
 

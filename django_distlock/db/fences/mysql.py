@@ -14,7 +14,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, Error
 
-from django_distlock.compat.connections import is_manual
+from django_distlock.compat.connections import commits_plainly, is_manual
 from django_distlock.db.fences.base import (
     TABLE,
     Fence,
@@ -68,6 +68,8 @@ class MySQLFence(Fence):
         self._fresh_reads = False
         #: Whether the transaction is an ``atomic()`` block's.
         self._in_atomic = False
+        #: The answers to the statements that followed a COMMIT.
+        self._unread: Iterator[Any] = iter(())
 
     def key(self, prefix: str, name: str) -> int:
         # Named locks are server-wide.
@@ -191,21 +193,22 @@ class MySQLFence(Fence):
             )
 
     def commit_and_release(self) -> bool:
-        # Django's own commit is wanted where it would count as a query.
-        if not (self._taken and self._in_atomic) or self.connection.queries_logged:
+        if not (self._taken and self._in_atomic and commits_plainly(self.connection)):
             return False
-        # atomic() turns autocommit on next. If we have, the driver sends nothing.
-        results = self._results("COMMIT", *self._releases(), "SET autocommit = 1")
-        next(results)  # An error here is the commit's.
-        with suppress(Error):
-            list(results)
-            self._taken = []
+        # Turning autocommit on here saves atomic() a round trip.
+        self._unread = self._results("COMMIT", *self._releases(), "SET autocommit = 1")
+        next(self._unread)  # An error here is the commit's.
         return True
 
     def release(self) -> None:
         super().release()
-        self._release()
-        self._in_atomic = False
+        unread, self._unread, self._in_atomic = self._unread, iter(()), False
+        try:
+            with suppress(Error):
+                if list(unread):
+                    self._taken = []
+        finally:
+            self._release()
 
     def try_store(self, keys: Sequence[int], holder: str) -> bool:
         # It takes no lock, which a process that froze here would keep. Whoever locks

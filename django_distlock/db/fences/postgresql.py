@@ -1,6 +1,6 @@
 """The fence on PostgreSQL: transaction-level advisory locks, and an unlogged table.
 
-Nothing here outlasts a transaction, so it is right behind a pooler. For the same
+Nothing here outlasts a transaction, so it works through a pooler. For the same
 reason nothing is prepared, and planning is most of a statement's time. So subqueries
 are written as ``ARRAY(...)``, which is planned far sooner than a join or an aggregate.
 """
