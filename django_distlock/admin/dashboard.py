@@ -35,7 +35,7 @@ from django_distlock.models.tables import Lock
 from django_distlock.operations.history import HOUR, WEEK, History, Trouble, to_datetime
 from django_distlock.operations.listing import seconds_held
 from django_distlock.operations.recorder import history_is_on
-from django_distlock.operations.release import Outcome, Release
+from django_distlock.operations.release import Release, ReleaseOutcome
 from django_distlock.operations.report import HistoryQuery, LockStatus, Report, gather
 from django_distlock.operations.totals import fits
 from django_distlock.utils.keys import to_bytes, to_text
@@ -187,7 +187,7 @@ class LockAdmin(ModelAdmin):
         }
         return self._render(request, "release.html", context)
 
-    def _announce(self, request: Any, outcome: Outcome) -> None:
+    def _announce(self, request: Any, outcome: ReleaseOutcome) -> None:
         """Tell the operator what a release did, and write it to the admin's log."""
         kind = ContentType.objects.get_for_model(Lock, for_concrete_model=False)
         for holder in outcome.released:

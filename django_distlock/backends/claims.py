@@ -234,14 +234,14 @@ def _moment(nanoseconds: int) -> datetime:
     return datetime.fromtimestamp(nanoseconds / 1e9, timezone.utc)
 
 
-class Mode(Protocol):
+class HasMode(Protocol):
     @property
     def shared(self) -> bool: ...
     @property
     def limit(self) -> int: ...
 
 
-def count_granted(queue: Iterable[Mode]) -> int:
+def count_granted(queue: Iterable[HasMode]) -> int:
     """Return how many claims at the front of a name's queue hold the lock.
 
     Readers go with readers, and anyone else goes in while fewer than their own

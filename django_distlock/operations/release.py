@@ -30,7 +30,7 @@ MAX_NAMED = 10
 
 
 @dataclass
-class Outcome:
+class ReleaseOutcome:
     released: list[LockRecord] = field(default_factory=list)
     #: The open transactions that still keep successors waiting, as ``(database alias,
     #: connection)``. SQLite has no number for a connection, and gives 0.
@@ -83,9 +83,9 @@ class Release:
                 names += " " + _("and %(more)s more") % {"more": more}
             yield _("Only then would these locks go too: %s.") % names
 
-    def carry_out(self, shown: Collection[str], by: str) -> Outcome:
+    def carry_out(self, shown: Collection[str], by: str) -> ReleaseOutcome:
         """Release the holders with these ids, and nobody who came after them."""
-        outcome, before = Outcome(), self._fencing()[0]
+        outcome, before = ReleaseOutcome(), self._fencing()[0]
         try:
             for holder in self.holders:
                 if holder.id in shown and self.backend.force(holder):

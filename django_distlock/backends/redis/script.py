@@ -40,7 +40,7 @@ pack: Callable[[Any], Command] = hiredis.pack_command
 PING = pack((b"PING",))
 
 
-class Release(Command):
+class ReleaseCommand(Command):
     """The one kind of command whose answer differs if it is run a second time."""
 
     __slots__ = ()
@@ -67,14 +67,14 @@ def run(key: bytes, *arguments: bytes | str | int) -> Command:
     return pack((b"EVALSHA", SHA, b"5", *keys, *arguments))
 
 
-def release(key: bytes, claim_id: str | bytes) -> Release:
-    return Release(run(key, b"release", claim_id))
+def release(key: bytes, claim_id: str | bytes) -> ReleaseCommand:
+    return ReleaseCommand(run(key, b"release", claim_id))
 
 
-def release_alone(key: bytes, claim_id: str) -> Release:
+def release_alone(key: bytes, claim_id: str) -> ReleaseCommand:
     """Return a quicker release, which only answers ``HAS_QUEUE`` if there is one."""
     id_ = claim_id.encode()
-    return Release(_RELEASE_ALONE % (len(key), key, len(id_), id_))
+    return ReleaseCommand(_RELEASE_ALONE % (len(key), key, len(id_), id_))
 
 
 def count_up(counter: bytes, at_least: int = 0) -> Command:
@@ -96,7 +96,7 @@ def after_repeat(commands: Sequence[Command], replies: list[Any]) -> list[Any]:
     A release that finds nothing then does not show that the lock had been lost.
     """
     return [
-        HELD if reply == GONE and isinstance(command, Release) else reply
+        HELD if reply == GONE and isinstance(command, ReleaseCommand) else reply
         for command, reply in zip(commands, replies, strict=True)
     ]
 
