@@ -51,28 +51,36 @@ def crowd_in(names):
     asyncio.run(in_tasks())
 
 
-def kill_a_crowd_ahead(spawn):
+def channels(store):
+    pattern = f"distlock:{store.prefix}:*"
+    return {c for s in store.servers for c in ask(s, "PUBSUB", "CHANNELS", pattern)}
+
+
+def kill_a_crowd_ahead(store, spawn):
     with lock(*NAMES).acquire():
         crowd = spawn(crowd_in, NAMES)
         for name in NAMES:
             await_waiters(name, 13)
+        of_the_crowd = channels(store)
         survivors = [in_thread(lock(name).acquire) for name in NAMES]
         for name in NAMES:
             await_waiters(name, 14)
         crowd.kill()
+        # Until the server has seen them go, it may hand them the lock for a lease.
+        eventually(lambda: not of_the_crowd & channels(store))
     for survivor in survivors:
         survivor.result(10).release()
     assert not held_locks()
 
 
 @everywhere
-def test_killed_waiters_are_passed_over(spawn):
-    kill_a_crowd_ahead(spawn)
+def test_killed_waiters_are_passed_over(store, spawn):
+    kill_a_crowd_ahead(store, spawn)
 
 
 @with_redlock_too
-def test_killed_waiters_are_passed_over_without_pub_sub(spawn, without_channels):
-    kill_a_crowd_ahead(spawn)
+def test_killed_waiters_are_passed_over_without_pub_sub(store, spawn, without_channels):
+    kill_a_crowd_ahead(store, spawn)
 
 
 @with_redlock_too
