@@ -1,7 +1,7 @@
 """No update is lost, wherever the transaction stands and whatever the store forgets."""
 
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 from django.db import Error, connection, transaction
@@ -27,7 +27,8 @@ def lock_outside(*names, **options):
         yield held
 
 
-each_form = pytest.mark.parametrize("form", [atomic_lock, lock_inside, lock_outside])
+FORMS = atomic_lock, lock_inside, lock_outside
+each_form = pytest.mark.parametrize("form", FORMS)
 
 
 @pytest.fixture
@@ -43,16 +44,16 @@ def write(pk, number):
     Tally.objects.filter(pk=pk).update(value=number)
 
 
-def race(spawn, form, pk):
-    def add():
+def race(spawn, forms, pk):
+    def add(first):
         yield
-        for _ in range(50):
-            with form("tally", timeout=60):
+        for turn in range(first, first + 50):
+            with forms[turn % len(forms)]("tally", timeout=60):
                 number = value(pk)
                 time.sleep(0.001)  # The work, during which another could read.
                 write(pk, number + 1)
 
-    peers = [spawn(add) for _ in range(8)]
+    peers = [spawn(add, first) for first in range(8)]
     for peer in peers:
         peer.result()
     for peer in peers:
@@ -62,14 +63,14 @@ def race(spawn, form, pk):
     return value(pk)
 
 
-@each_form
-def test_eight_processes_lose_none_of_400_increments(spawn, form, pk):
-    assert race(spawn, form, pk) == 400
+def test_eight_processes_that_mix_the_forms_lose_none_of_400_increments(spawn, pk):
+    assert race(spawn, FORMS, pk) == 400
 
 
 @pytest.mark.stores("postgresql")
-def test_the_race_loses_increments_without_a_lock(spawn, pk):
-    assert race(spawn, lambda name, timeout: nullcontext(), pk) < 400
+def test_the_race_loses_increments_if_one_form_has_no_lock(spawn, pk):
+    forms = *FORMS[:2], lambda name, timeout: transaction.atomic()
+    assert race(spawn, forms, pk) < 400
 
 
 def add_one(form, pk):
