@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
+from django_distlock.operations.recorder import current_recorder
 from tests.support.peers import Peer
 from tests.support.programs import python
 from tests.support.servers import Missing
@@ -62,12 +63,14 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    def store_of(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("store", "")
+
     if wanted := config.getoption("store"):
-        items[:] = [
-            item
-            for item in items
-            if hasattr(item, "callspec") and item.callspec.params.get("store") in wanted
-        ]
+        items[:] = [item for item in items if store_of(item) in wanted]
+    # Each worker gets tests that are next to each other, and so starts few servers.
+    items.sort(key=store_of)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -104,6 +107,8 @@ def store(request, django_db_blocker):
         configure()
         migrate_once()
         yield store
+        # Or the history's thread would connect in the middle of a later test.
+        current_recorder().flush()
 
 
 @pytest.fixture

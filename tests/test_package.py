@@ -38,7 +38,7 @@ class Two(Locks, TransactionTestCase): pass
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def installed(tmp_path_factory):
     source, target = (tmp_path_factory.mktemp(name) for name in ("source", "site"))
     for name in "setup.cfg", "pyproject.toml", "README.rst", "LICENSE":
