@@ -1,8 +1,9 @@
 import sqlite3
 from contextlib import closing
 
-from django.db import connections
+from django.db import OperationalError, connections
 
+from django_distlock.backends.mysql import NO_SUCH_CONNECTION
 from django_distlock.locks import get_backend
 from tests.support.servers import MySQL, PgBouncer, PostgreSQL, running
 from tests.support.stores.base import Store
@@ -118,7 +119,11 @@ class Named(OnMariaDB, name="mysql"):
 
     def forget_locks(self):
         for (session,) in set(self.holders()):
-            sql(f"KILL {session}")
+            try:
+                sql(f"KILL {session}")
+            except OperationalError as error:
+                if error.args[0] != NO_SUCH_CONNECTION:  # It may have ended by itself.
+                    raise
 
     def size(self):
         notices = sql("SELECT COUNT(*) FROM django_distlock_notice")[0][0]
