@@ -39,3 +39,9 @@ def migrate_once():
     if (key := (database["NAME"], database["PORT"])) not in _migrated:
         call_command("migrate", run_syncdb=True, verbosity=0)
         _migrated.add(key)
+        if connections["default"].vendor == "postgresql":
+            # Its sequences do not skip the small ids that some tests give their rows.
+            connections["default"].cursor().execute(
+                "SELECT setval(oid, nextval(oid) + 100000) FROM pg_class"
+                " WHERE relkind = 'S' AND starts_with(relname, 'app_')"
+            )
