@@ -54,7 +54,7 @@ def waiting_connection(name):
 @pytest.mark.slow
 def test_eight_workers_on_a_pool_of_five_all_finish(store, spawn, form):
     store.configure(running(PgBouncer, 5).database)
-    assert race(spawn, form, Tally.objects.create().pk) == 400
+    assert race(spawn, [form], Tally.objects.create().pk) == 400
     assert not sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'")
 
 
