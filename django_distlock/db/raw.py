@@ -30,11 +30,12 @@ _BEGIN = re.compile(rf"{_LEAD}BEGIN\b", re.I | re.S)
 _CONTROL = re.compile(rf"{_LEAD}(?:BEGIN|COMMIT|ROLLBACK|RELEASE|SET)\b", re.I | re.S)
 _READ = re.compile(
     rf"{_LEAD}(?:SELECT|SAVEPOINT|SHOW|PRAGMA|VALUES|"
-    r"(?:WITH|EXPLAIN)\b(?!.*\b(?:INSERT|(?<!FOR )UPDATE|DELETE|MERGE)\b))",
+    r"(?:WITH|EXPLAIN|COPY(?=.*\bTO\s+STDOUT\b))\b"
+    r"(?!.*\b(?:INSERT|(?<!FOR )UPDATE|DELETE|MERGE)\b))",
     re.I | re.S,
 )
 _CHANGES_ROWS = re.compile(
-    rf"{_LEAD}(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|WITH)\b", re.I | re.S
+    rf"{_LEAD}(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|WITH|COPY)\b", re.I | re.S
 )
 # The servers' own functions that change no row. A holder that has lost its lock must
 # still be able to call them, for instance to release another library's lock.
@@ -48,6 +49,15 @@ _CALL = re.compile(
 )
 _TOKEN = re.compile(r"'[^']*'|/\*.*?\*/|--[^\n]*|[()]|\bFROM\b", re.I | re.S)
 _LATER_WRITE = re.compile(r";\s*(?:INSERT|UPDATE|DELETE|MERGE)\b", re.I)
+
+
+def text_of(sql: Any, connection: BaseDatabaseWrapper) -> str:
+    """Drivers also take SQL as bytes, or as psycopg's ``Composed``."""
+    if isinstance(sql, bytes):
+        return sql.decode(errors="replace")
+    if hasattr(sql, "as_string"):
+        return str(sql.as_string(connection.connection))
+    return str(sql)
 
 
 def is_begin(sql: str) -> bool:

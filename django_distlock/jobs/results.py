@@ -19,9 +19,11 @@ from django.db import IntegrityError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.models import QuerySet
+from django.dispatch import receiver
 
 from django_distlock.compat.connections import add_execute_wrapper
-from django_distlock.db.raw import is_write
+from django_distlock.compat.cursors import unwrapped_sql
+from django_distlock.db.raw import is_write, text_of
 from django_distlock.db.transactions import transaction_of
 from django_distlock.models.tables import Clock, StoredResponse
 from django_distlock.utils.clock import monotonic
@@ -195,18 +197,32 @@ class Writes:
 _watchers: ContextVar[tuple[Writes, ...]] = ContextVar("distlock_writes", default=())
 
 
-def _watch_sql(
-    execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
-) -> Any:
-    watchers, connection = _watchers.get(), context["connection"]
-    if not watchers or not is_write(str(sql)):
-        return execute(sql, params, many, context)
+def _before_sql(connection: BaseDatabaseWrapper, sql: Any) -> tuple[Writes, ...]:
+    """Announce a write to another database. Return whom to tell of a change."""
+    watchers = _watchers.get()
+    if not watchers or not is_write(text_of(sql, connection)):
+        return ()
     alias = connection.alias
     if alias not in connections or connections[alias] is not connection:
-        return execute(sql, params, many, context)  # It is a lock store's own.
+        return ()  # It is a lock store's own.
     # Keyed work that is nested in other keyed work answers for its own writes.
     if alias != watchers[-1].using:
         watchers[-1].before_other(alias)
+    return watchers
+
+
+@receiver(unwrapped_sql)
+def _watch_unwrapped(connection: BaseDatabaseWrapper, sql: Any, **kwargs: Any) -> None:
+    for watcher in _before_sql(connection, sql):
+        watcher.note_change(connection)
+
+
+def _watch_sql(
+    execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
+) -> Any:
+    connection = context["connection"]
+    if not (watchers := _before_sql(connection, sql)):
+        return execute(sql, params, many, context)
     cursor, changed = context["cursor"], True
     try:
         result = execute(sql, params, many, context)

@@ -22,6 +22,7 @@ from django_distlock.compat.connections import add_execute_wrapper
 from django_distlock.db import raw
 from django_distlock.db.fences import FenceRecord
 from django_distlock.db.fences.base import Holders, NoRecords, Recorded, Statement
+from django_distlock.db.fences.postgresql import PostgreSQLFence
 from django_distlock.db.fences.sqlite import ITERATING, Locked, SQLiteFence
 from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import Deadlock, StaleSnapshot
@@ -75,13 +76,38 @@ class Guard:
         return False
 
     def _guard(self, blocks: list[Acquisition], statement: Statement) -> Any:
-        sql, transaction = statement.text, self.transaction
+        sql = statement.text
         if raw.is_control(sql):
             if raw.is_begin(sql):
                 self.before_begin()  # It may be the caller's own, not atomic()'s.
                 if isinstance(fence := self.fence, SQLiteFence):
                     return self._begin_on_sqlite(fence, self._uses(blocks), statement)
             return statement.run()
+        uses = self._prepare(blocks, sql)
+        return self._write(uses, statement) if uses else statement.run()
+
+    @contextmanager
+    def around(self, sql: Any) -> Iterator[None]:
+        """Guard SQL that execute wrappers do not see, such as that of ``copy()``."""
+        fence, uses = self.fence, []
+        try:
+            if self._needs_guarding(blocks := active_blocks()):
+                uses = self._prepare(blocks, raw.text_of(sql, self.connection))
+            if uses and isinstance(fence, PostgreSQLFence):
+                with self._checked(uses), self._as_writer(uses):
+                    yield
+                    fence.commit_write()
+                return
+            if uses:  # A procedure or a script may commit, so only check before it.
+                with self._checked(uses):
+                    pass
+            yield
+        finally:
+            self.transaction.used = True
+
+    def _prepare(self, blocks: list[Acquisition], sql: str) -> list[Use]:
+        """Fence and check the blocks. Return those that must lock around this SQL."""
+        transaction = self.transaction
         # In a TestCase, or a transaction that must roll back, neither branch runs.
         if transaction.can_commit():
             self._fence_transaction(blocks)
@@ -90,10 +116,10 @@ class Guard:
             self._record(uses, for_read=not is_write)
             if is_write:
                 _check(blocks)
-                return self._write([u for u in uses if not u.record.shared], statement)
+                return [use for use in uses if not use.record.shared]
         if any(block.lost for block in blocks) and self._may_write(sql):
             _check(blocks)
-        return statement.run()
+        return []
 
     def _may_write(self, sql: str) -> bool:
         functions_can_write = not isinstance(self.fence, SQLiteFence)
@@ -261,21 +287,28 @@ class Guard:
 
     def _write(self, uses: list[Use], statement: Statement) -> Any:
         """Run a write under the fence's lock, unless its block has been overtaken."""
-        if not uses:
-            return statement.run()
-        fence = self.fence
-        wanted = {key: u.record.holder for u in uses for key in u.record.names}
-        sql = statement.text
+        fence, sql = self.fence, statement.text
         changes_rows = raw.changes_rows(sql) or raw.calls_function(sql)
         if changes_rows and all(use.record.state is Recorded.YES for use in uses):
+            wanted = {key: u.record.holder for u in uses for key in u.record.names}
             with self._as_writer(uses):
                 ran, result = fence.try_checked_write(statement, wanted)
             if ran:
                 return result
+        with self._checked(uses) as locked:
+            if locked and changes_rows:
+                with self._as_writer(uses):
+                    return fence.write(statement)
+        return statement.run()
+
+    @contextmanager
+    def _checked(self, uses: list[Use]) -> Iterator[bool]:
+        """Lock for one write, and raise if a block is lost. Yield whether it locked."""
+        fence, keys = self.fence, sorted({k for u in uses for k in u.record.names})
         lease = min(use.block.runtime.backend.lease for use in uses)
 
         def try_begin() -> Holders | None:
-            if (found := fence.try_begin_write(sorted(wanted), lease)) is None:
+            if (found := fence.try_begin_write(keys, lease)) is None:
                 fence.end_write()
             return found
 
@@ -285,12 +318,9 @@ class Guard:
                 if found is not None:
                     self._verify(use, found)
                 use.block.check()
-            if found is not None and changes_rows:
-                with self._as_writer(uses):
-                    return fence.write(statement)
+            yield found is not None
         finally:
             fence.end_write()
-        return statement.run()
 
     @contextmanager
     def _as_writer(self, uses: list[Use]) -> Iterator[None]:

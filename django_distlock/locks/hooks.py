@@ -12,6 +12,7 @@ from django.dispatch import receiver
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.compat import connections as compat
+from django_distlock.compat.cursors import around_unwrapped_methods
 from django_distlock.db.raw import lock_file
 from django_distlock.locks import runtime
 from django_distlock.locks.events import open_blocks
@@ -40,6 +41,7 @@ def watch_connection(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
             for suffix in "", "-wal", "-shm":
                 Path(lock_file(name) + suffix).unlink(missing_ok=True)
 
+    around_unwrapped_methods(connection, lambda db, sql: guard_of(db).around(sql))
     guard = guard_of(connection)
     guard.transaction.connected()
     if not guard.uses_fence:

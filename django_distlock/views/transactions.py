@@ -17,11 +17,14 @@ from typing import Any
 
 from django.core.signals import request_started
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import Atomic, get_connection
+from django.dispatch import receiver
 
 from django_distlock.compat.connections import add_execute_wrapper, must_roll_back
+from django_distlock.compat.cursors import unwrapped_sql
 from django_distlock.compat.requests import request_transactions
-from django_distlock.db.raw import is_write
+from django_distlock.db.raw import is_write, text_of
 from django_distlock.db.transactions import Transaction, transaction_of
 from django_distlock.exceptions import StaleSnapshot
 from django_distlock.views.calls import ViewCall
@@ -107,13 +110,19 @@ def _restart(blocks: Sequence[Atomic]) -> bool:
     return bool(blocks)
 
 
+@receiver(unwrapped_sql)
+def _note_sql(connection: BaseDatabaseWrapper, sql: Any, **kwargs: Any) -> None:
+    blocks = connection.atomic_blocks
+    if blocks and blocks[-1] not in _changed:
+        text = text_of(sql, connection)
+        if is_write(text) or not _PLAIN.match(text):
+            _changed.update(blocks)
+
+
 def _note_changes(
     execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
 ) -> Any:
-    blocks, text = context["connection"].atomic_blocks, str(sql)
-    unchanged = blocks and blocks[-1] not in _changed
-    if unchanged and (is_write(text) or not _PLAIN.match(text)):
-        _changed.update(blocks)
+    _note_sql(context["connection"], sql)
     return execute(sql, params, many, context)
 
 

@@ -21,6 +21,7 @@ from rest_framework.response import Response
 from django_distlock import StaleSnapshot, testing
 from django_distlock.decorators import idempotent, lock_view
 from tests.app.models import Tally
+from tests.core.test_cursor_methods import copy_in
 from tests.support.locks import in_thread, is_free
 
 in_memory = pytest.mark.django_db
@@ -173,6 +174,20 @@ def test_a_failure_outside_the_decorator_undoes_the_whole_request(
     repeatable_read(store)
     serve(view)
     assert Client().post("/", headers={"Idempotency-Key": "k"}).status_code == 404
+    assert not Tally.objects.exists()
+
+
+@pytest.mark.stores("postgresql")
+def test_a_copy_before_the_decorator_is_not_committed_early(store, database, serve):
+    def view(request):
+        copy_in(iter(["1\n"]))
+        with suppress(StaleSnapshot):
+            lock_view("a")(lambda request: HttpResponse())(request)
+        raise Http404
+
+    repeatable_read(store)
+    serve(view)
+    assert Client().post("/").status_code == 404
     assert not Tally.objects.exists()
 
 

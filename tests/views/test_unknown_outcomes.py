@@ -3,11 +3,12 @@
 import os
 import signal
 from contextlib import suppress
+from importlib import import_module
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error, connection, transaction
+from django.db import Error, connection, connections, transaction
 from django.http import Http404, HttpResponse
 from django.test import Client
 from rest_framework.exceptions import ValidationError
@@ -15,6 +16,7 @@ from rest_framework.exceptions import ValidationError
 from django_distlock import InsufficientStock, exactly_once, held_locks, testing
 from django_distlock.decorators import allow_retry, idempotent, lock_view
 from tests.app.models import Entry, Item, Tally
+from tests.core.test_cursor_methods import copy_in, on_psycopg3
 from tests.support.locks import in_thread
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
@@ -161,6 +163,24 @@ def test_a_fenced_write_is_seen_as_a_write(database):
     assert is_unknown(view(request()))
 
 
+@pytest.mark.stores("postgresql")
+def test_a_copy_is_seen_as_a_write(database):
+    view = loose(lambda _: copy_in(iter(["1\n"])) or HttpResponse(status=429))
+    assert view(request()).status_code == 429
+    assert is_unknown(view(request()))
+
+
+@pytest.mark.stores("postgresql")
+def test_a_read_in_composed_sql_is_not_seen_as_a_write(database):
+    def declines(request):
+        with connection.cursor() as cursor:
+            cursor.execute(composing.SQL("SELECT value FROM app_tally"))
+        return HttpResponse(status=429)
+
+    composing = import_module("psycopg.sql" if on_psycopg3() else "psycopg2.sql")
+    assert [loose(declines)(request()).status_code for _ in "12"] == [429, 429]
+
+
 @in_memory
 @either
 @pytest.mark.parametrize("by_option", [True, False])
@@ -252,4 +272,7 @@ def test_a_write_that_cannot_be_followed_is_refused(other_database):
         counted(lambda: other_database.create(id="a"))(request())
     with pytest.raises(ImproperlyConfigured, match="using='other'"):
         exactly_once("a")(lambda: other_database.create(id="a").id)()
+    script = "INSERT INTO app_entry VALUES ('a', '')"
+    with pytest.raises(ImproperlyConfigured, match="using='other'"):
+        exactly_once("a")(lambda: connections["other"].cursor().executescript(script))()
     assert not other_database.exists()

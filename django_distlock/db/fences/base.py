@@ -12,7 +12,7 @@ from weakref import ref
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_distlock.db.raw import NOW
+from django_distlock.db.raw import NOW, text_of
 from django_distlock.exceptions import Deadlock
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import number
@@ -93,12 +93,7 @@ class Statement(NamedTuple):
 
     @property
     def text(self) -> str:
-        """Its SQL, which drivers also take as bytes, or as psycopg's ``Composed``."""
-        if isinstance(self.sql, bytes):
-            return self.sql.decode(errors="replace")
-        if hasattr(self.sql, "as_string"):
-            return str(self.sql.as_string(self.context["connection"].connection))
-        return str(self.sql)
+        return text_of(self.sql, self.context["connection"])
 
     @property
     def can_be_joined(self) -> bool:

@@ -400,10 +400,13 @@ class PostgreSQLFence(Fence):
 
     def write(self, statement: Statement) -> Any:
         result = statement.run()
+        self.commit_write()
+        return result
+
+    def commit_write(self) -> None:
         if self._began:
             run_raw(self.connection, "COMMIT")
             self._began = False
-        return result
 
     def end_write(self) -> None:
         if self._began:
