@@ -35,7 +35,7 @@ _hooked: set[type] = set()
 
 
 def around_unwrapped_methods(connection: BaseDatabaseWrapper, around: Around) -> None:
-    """Hook the classes of a connection's cursors, so that other calls cost no more."""
+    """Hook the cursors' classes, once. Hooking each cursor would slow every query."""
     classes = {CursorWrapper}
     if connection.vendor == "postgresql":
         from django.db.backends.postgresql.base import CursorDebugWrapper

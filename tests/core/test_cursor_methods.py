@@ -5,7 +5,7 @@ import threading
 from contextlib import nullcontext, suppress
 
 import pytest
-from django.db import connection, transaction
+from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_distlock import LockLost, LockTimeout, atomic_lock, lock
@@ -66,7 +66,7 @@ def on_psycopg3():
     return connection.Database.__name__ == "psycopg"
 
 
-def copy_in(chunks):
+def copy_in(chunks, statement=COPY_IN):
     """Copy lines as an iterator gives them, with either driver."""
 
     class File:
@@ -75,9 +75,9 @@ def copy_in(chunks):
 
     with connection.cursor() as cursor:
         if not on_psycopg3():
-            cursor.copy_expert(COPY_IN, File())
+            cursor.copy_expert(statement, File())
             return
-        with cursor.copy(COPY_IN) as rows:
+        with cursor.copy(statement) as rows:
             for chunk in chunks:
                 rows.write(chunk)
 
@@ -169,6 +169,8 @@ def test_a_copy_that_fails_leaves_the_block_usable():
     with lock("a"):
         with pytest.raises(connection.Database.DataError):
             copy_in(iter(["1\n", "two\n"]))
+        with pytest.raises(IntegrityError, match="foreign key"):
+            copy_in(iter(["1\t404\n"]), "COPY app_label (version, shelf_id) FROM STDIN")
         copy_in(iter(["3\n"]))
         assert values() == [3]
 
