@@ -12,6 +12,7 @@ from django_distlock import LockLost, LockTimeout, atomic_lock, lock
 from django_distlock.locks import fence_waits
 from tests.app.models import Tally
 from tests.support.locks import in_thread
+from tests.support.servers import eventually
 from tests.support.stores.databases import sql
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -93,6 +94,13 @@ def copy_out():
     return file.getvalue()
 
 
+def copy_to():
+    file = io.BytesIO()
+    with connection.cursor() as cursor:
+        cursor.copy_to(file, "app_tally", columns=["value"])
+    return file.getvalue()
+
+
 def values():
     return [value for (value,) in sql("SELECT value FROM app_tally ORDER BY id")]
 
@@ -154,14 +162,27 @@ def test_a_second_holder_waits_for_a_copy_that_is_under_way(store):
 @pytest.mark.stores("redis")
 def test_a_copy_out_is_a_read_that_displaces_the_earlier_holder(store, monkeypatch):
     monkeypatch.setattr(fence_waits, "LATE", 60)  # Only the fence may find it out.
-    with pytest.raises(LockLost), lock("a"):
-        Tally.objects.create(value=1)
-        store.forget_locks()
-        assert in_thread(lock("a")(copy_out)).result(20) == b"1\n"
-        with pytest.raises(LockLost):
-            Tally.objects.create(value=2)
-        after_the_loss = copy_out()
-    assert (after_the_loss, values()) == (b"1\n", [1])
+    for read in [copy_out] if on_psycopg3() else [copy_out, copy_to]:
+        Tally.objects.all().delete()
+        after_the_loss = None
+        with pytest.raises(LockLost), lock("a"):
+            Tally.objects.create(value=1)
+            store.forget_locks()
+            assert in_thread(lock("a")(read)).result(20) == b"1\n"
+            with pytest.raises(LockLost):
+                Tally.objects.create(value=2)
+            after_the_loss = read()
+        assert (after_the_loss, values()) == (b"1\n", [1]), read
+
+
+@pytest.mark.stores("postgresql")
+def test_a_streamed_write_is_committed_without_waiting_for_its_reader():
+    pytest.importorskip("psycopg")
+    insert = "INSERT INTO app_tally (value) VALUES (1) RETURNING value"
+    with lock("a"), connection.cursor() as cursor:
+        for _ in cursor.stream(insert):
+            eventually(lambda: values() == [1])
+    assert values() == [1]
 
 
 @pytest.mark.stores("postgresql")
