@@ -26,9 +26,9 @@ from django_distlock.db.raw import VENDORS, in_memory
 from django_distlock.exceptions import BackendUnavailable, ClientMissing
 from django_distlock.locks import get_backend
 from django_distlock.models import LockingManager, LockingQuerySet
-from django_distlock.models.counters import CounterColumn, all_counters
+from django_distlock.models.counters.column import CounterColumn, all_counters
 from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.strategies import choose, configured_strategies
+from django_distlock.models.rows.strategies import choose, configured_strategies
 from django_distlock.models.tables.counters import MYSQL_DIGITS, MYSQL_PLACES
 
 TAG = "distlock"

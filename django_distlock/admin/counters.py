@@ -20,14 +20,14 @@ from django.utils.translation import ngettext
 
 from django_distlock.exceptions import ReservationEnded
 from django_distlock.models import JournalEntry, Reservation
-from django_distlock.models.counters import (
+from django_distlock.models.counters.column import (
     STATEMENT_TIME,
     CounterColumn,
     all_counters,
     counter_databases,
     counter_named,
 )
-from django_distlock.models.ledger import MAX_NAMED
+from django_distlock.models.counters.ledger import MAX_NAMED
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

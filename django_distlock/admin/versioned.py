@@ -29,9 +29,9 @@ from django_distlock.compat.models import drop_initial_forms
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import Insufficient, VersionConflict
 from django_distlock.forms import CountFieldMixin, VersionFormField
-from django_distlock.models import memory
 from django_distlock.models.fields import version_field
-from django_distlock.models.rows import read_locked
+from django_distlock.models.rows import loaded
+from django_distlock.models.rows.selection import read_locked
 
 if TYPE_CHECKING:
     Base = admin.ModelAdmin[Any]
@@ -247,7 +247,7 @@ class VersionedAdminMixin(Base):
         for key, found in stored.items():
             if found[version.attname] != seen[key]:
                 row = rows.get(pk=key)
-                raise memory.conflict(row, using, {version: seen[key]}, found)
+                raise loaded.conflict(row, using, {version: seen[key]}, found)
 
     def _run_view(
         self, view: Callable[..., Any], request: HttpRequest, *args: Any, **kwargs: Any

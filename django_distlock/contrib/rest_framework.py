@@ -24,13 +24,13 @@ from rest_framework.response import Response
 
 from django_distlock.compat.querysets import for_writing
 from django_distlock.exceptions import VersionConflict
-from django_distlock.models import memory
 from django_distlock.models.fields import (
     SeenVersion,
     VersionField,
     counter_fields,
     version_field,
 )
+from django_distlock.models.rows import loaded
 from django_distlock.views.responses import refusal_for
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def _conflict(row: Model, version: VersionField, seen: int) -> VersionConflict |
     found = {version.attname: getattr(row, version.attname)}
     if found[version.attname] == seen:
         return None
-    return memory.conflict(row, str(row._state.db), {version: int(seen)}, found)
+    return loaded.conflict(row, str(row._state.db), {version: int(seen)}, found)
 
 
 class PreconditionFailed(exceptions.APIException):

@@ -1,14 +1,13 @@
 """Managers, fields and mixins for your models.
 
-Row locks: ``querysets`` has the methods, ``strategies`` the waiting, and ``rows`` the
-statements. Versions: ``saving`` guards one row and ``bulk`` many, by what ``memory``
-says that an instance has read. Counters: ``mixins`` has the methods. Each makes a
-change (``changes``, ``applying``) to a column (``counters``), under the locks of
-``ledger`` or by one of the ``shortcuts``.
+``mixins`` and ``querysets`` have the methods that users call. They are built on
+``versions``, ``counters``, ``rows`` and ``tables``, each of which imports only from
+those that come after it.
 """
 
-from django_distlock.models import preparing as preparing
+from django_distlock.models import registration as registration
 from django_distlock.models import tables as tables
+from django_distlock.models.counters.reservations import Reservation
 from django_distlock.models.fields import VersionField
 from django_distlock.models.mixins import (
     AvailableBalance,
@@ -18,7 +17,6 @@ from django_distlock.models.mixins import (
     VersionedMixin,
 )
 from django_distlock.models.querysets import LockingManager, LockingQuerySet
-from django_distlock.models.reservations import Reservation
 from django_distlock.models.tables.counters import JournalEntry
 
 __all__ = [

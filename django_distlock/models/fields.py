@@ -1,7 +1,7 @@
 """``VersionField``, and which of a model's fields are its version and its counters.
 
-A counter is a column that ``StockMixin`` or ``BalanceMixin`` guards. ``preparing.py``
-records both kinds on the model, and the rest of the package asks for them here.
+A counter is a column that ``StockMixin`` or ``BalanceMixin`` guards. Both kinds are
+recorded on the model by ``registration.py``, and the other modules ask for them here.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The abstract models that bring a version, a stock or a balance.
 
 The last two differ only in their words. Each method passes its arguments on to
-``applying.py``, where there is one mechanism for all of them. ``preparing.py`` sets up
+``writes.py``, where there is one mechanism for all of them. ``registration.py`` sets up
 each model that inherits from one of these.
 """
 
@@ -15,15 +15,25 @@ from asgiref.sync import sync_to_async
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.models.amounts import AmountLike, from_database, negate, total
-from django_distlock.models.applying import change_row, change_rows
-from django_distlock.models.changes import DEFAULT_TTL, ChangeOptions
-from django_distlock.models.counters import CounterColumn, Floor, at_least, counters_of
+from django_distlock.models.amounts import (
+    AmountLike,
+    from_database,
+    negate,
+    total,
+)
+from django_distlock.models.counters.changes import DEFAULT_TTL, ChangeOptions
+from django_distlock.models.counters.column import (
+    CounterColumn,
+    Floor,
+    at_least,
+    counters_of,
+)
+from django_distlock.models.counters.reservations import Reservation, alters_data
+from django_distlock.models.counters.writes import change_row, change_rows
 from django_distlock.models.fields import VersionField
 from django_distlock.models.querysets import LockingManager
-from django_distlock.models.reservations import Reservation, alters_data
-from django_distlock.models.saving import GuardedModel, database_for
 from django_distlock.models.tables.counters import JournalEntry
+from django_distlock.models.versions.save import GuardedModel, database_for
 from django_distlock.utils.durations import Duration
 
 if TYPE_CHECKING:

@@ -19,11 +19,12 @@ from django_distlock.compat import querysets as private
 from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
 from django_distlock.locks.arguments import Timeout, Unset
-from django_distlock.models import bulk, strategies
-from django_distlock.models.bulk import bump, follow_bump
 from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.rows import Selection, in_key_order
-from django_distlock.models.strategies import OPTIMISTIC, PESSIMISTIC
+from django_distlock.models.rows import strategies
+from django_distlock.models.rows.selection import Selection, in_key_order
+from django_distlock.models.rows.strategies import OPTIMISTIC, PESSIMISTIC
+from django_distlock.models.versions import bulk
+from django_distlock.models.versions.bulk import bump, follow_bump
 
 if TYPE_CHECKING:
     from typing_extensions import Self

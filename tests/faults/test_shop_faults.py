@@ -18,8 +18,9 @@ from django_distlock import (
     LockError,
     ReservationEnded,
 )
-from django_distlock.models import Reservation, applying, journal
-from django_distlock.models.counters import all_counters
+from django_distlock.models import Reservation
+from django_distlock.models.counters import journal, writes
+from django_distlock.models.counters.column import all_counters
 from django_distlock.models.tables.counters import ReservedAmount
 from tests.app.counter_models import Purse, Ware
 from tests.app.models import Entry
@@ -143,7 +144,7 @@ def test_units_and_money_are_conserved_under_faults(store, spawn, request):
 def test_the_checker_catches_keys_that_do_nothing(store, spawn, tmp_path):
     class Forgetful(ShopWorker):
         def run(self, seconds):
-            applying._use_key = lambda change: True
+            writes._use_key = lambda change: True
             super().run(seconds)
 
         def tip(self, id, buyer):

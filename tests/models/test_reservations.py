@@ -18,7 +18,8 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from django_distlock import InsufficientStock, KeyReused, ReservationEnded
-from django_distlock.models import AvailableBalance, AvailableStock, Reservation, ledger
+from django_distlock.models import AvailableBalance, AvailableStock, Reservation
+from django_distlock.models.counters import ledger
 from django_distlock.models.tables.counters import ReservedAmount
 from tests.app.counter_models import Bin, Crate, Day, Purse, StockRecord, Ticket, Ware
 from tests.app.models import Item, Legacy

@@ -9,9 +9,9 @@ from django.core.management import CommandError, CommandParser
 from django.db import connections, router
 
 from django_distlock.management.base import LockCommand
-from django_distlock.models import journal
 from django_distlock.models.amounts import subtract
-from django_distlock.models.counters import CounterColumn, all_counters
+from django_distlock.models.counters import journal
+from django_distlock.models.counters.column import CounterColumn, all_counters
 from django_distlock.utils.text import printable
 
 

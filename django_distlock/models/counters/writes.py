@@ -17,9 +17,9 @@ from django.db.models.constants import OnConflict
 from django_distlock.compat.querysets import compile_on_own_table
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.exceptions import ConditionFailed, KeyReused, Shortage
-from django_distlock.models import shortcuts
 from django_distlock.models.amounts import Amount, negate, to_amount
-from django_distlock.models.changes import (
+from django_distlock.models.counters import shortcuts
+from django_distlock.models.counters.changes import (
     KEY_COLUMNS,
     RESERVED_COLUMNS,
     Change,
@@ -27,14 +27,14 @@ from django_distlock.models.changes import (
     Outcome,
     read_change,
 )
-from django_distlock.models.counters import SQL, CounterColumn, insert, into
-from django_distlock.models.ledger import (
+from django_distlock.models.counters.column import SQL, CounterColumn, insert, into
+from django_distlock.models.counters.ledger import (
     MAX_NAMED,
     LockedRows,
     locking,
     reservation_model,
 )
-from django_distlock.models.memory import remember_counts, restore_on_rollback
+from django_distlock.models.rows.loaded import remember_counts, restore_on_rollback
 from django_distlock.models.tables.counters import ReservedAmount, UsedKey
 from django_distlock.utils import batches
 

@@ -18,16 +18,17 @@ from django.db.models import F, Field, Model, Q, QuerySet, Value
 from django_distlock.compat.models import notes
 from django_distlock.db.transactions import writing
 from django_distlock.db.waits import snapshot_conflicts
-from django_distlock.models import journal, memory
-from django_distlock.models.counters import CounterColumn, counters_of
+from django_distlock.models.counters import journal
+from django_distlock.models.counters.column import CounterColumn, counters_of
 from django_distlock.models.fields import (
     SeenVersion,
     VersionField,
     counter_fields,
     version_field,
 )
-from django_distlock.models.memory import Expected, key_in, keys_of
-from django_distlock.models.rows import for_update, in_key_order, read_locked
+from django_distlock.models.rows import loaded
+from django_distlock.models.rows.loaded import Expected, key_in, keys_of
+from django_distlock.models.rows.selection import for_update, in_key_order, read_locked
 from django_distlock.utils import batches
 
 #: The instances whose ``save()`` has begun and not ended.
@@ -65,7 +66,7 @@ def update(
     """Update some versioned rows with ``run(**values)``, and raise their versions."""
     model, version = rows.model, version_field(rows.model)
     assert version is not None
-    memory.note_version_write(version, using)
+    loaded.note_version_write(version, using)
     seen = values.get(version.name)
     if checking := isinstance(seen, SeenVersion):
         del values[version.name]
@@ -91,7 +92,7 @@ def update(
             for found in locking.values(version.attname, "pk"):
                 if checking and found[version.attname] != seen:
                     stale = matching.get(pk=found["pk"])
-                    raise memory.conflict(stale, using, {version: seen}, found)
+                    raise loaded.conflict(stale, using, {version: seen}, found)
         for instance in saved:
             stack.enter_context(_following(instance, using, values))
         return run(**values)
@@ -111,7 +112,7 @@ def _following(instance: Model, using: str, names: Collection[str]) -> Iterator[
     yield
     was_current = before.get(version.attname) == vars(instance).get(version.attname)
     if was_current and stored() != before:
-        memory.restore_on_rollback(instance, using)
+        loaded.restore_on_rollback(instance, using)
         own = {n for f in instance._meta.concrete_fields for n in (f.name, f.attname)}
         instance.refresh_from_db(using, [name for name in names if name in own])
 
@@ -126,24 +127,24 @@ def checked(
     with writing(rows.db, rows.model._meta.label):
         writes = _plan(rows, objs, version, counters) if version or counters else []
         for obj, values in writes:
-            memory.restore_on_rollback(obj, rows.db)
+            loaded.restore_on_rollback(obj, rows.db)
             vars(obj).update(values)
         # Objects built by hand hold F() for now, and get their 0 back afterwards.
         unread = [
             obj
             for obj, values in writes
-            if any(map(memory.is_expression, values.values()))
+            if any(map(loaded.is_expression, values.values()))
         ]
         written = (counters_of(rows.model)[field] for field in counters)
         with journal.recording(filter(journal.is_watched, written), rows.db, objs):
             yield list({*names, version.name} if version else names)
     for obj in objs:
-        memory.remember_counts(obj, counters)
+        loaded.remember_counts(obj, counters)
     if version:
         for obj in unread:
             version.set(obj, 0)
         for obj in objs:
-            memory.set_stored_version(obj, version, getattr(obj, version.attname))
+            loaded.set_stored_version(obj, version, getattr(obj, version.attname))
 
 
 def _plan(
@@ -163,17 +164,17 @@ def _plan(
         expected: Expected = {}
         values: dict[str, Any] = {}
         if version:
-            memory.check_rolled_back_read(obj, version, rows.db)
-            seen = memory.seen_version(obj, version)
+            loaded.check_rolled_back_read(obj, version, rows.db)
+            seen = loaded.seen_version(obj, version)
             if was_read or seen:
                 expected[version], values[version.attname] = seen, seen + 1
             else:
                 # Built by hand, as set_<related>_order() does: it is an update().
                 values[version.attname] = F(version.name) + 1
-        changed, unchanged = memory.changed_counts(obj, counters, was_read=was_read)
+        changed, unchanged = loaded.changed_counts(obj, counters, was_read=was_read)
         expected |= changed
         if any(not found or found[f.attname] != expected[f] for f in expected):
-            raise memory.conflict(obj, rows.db, expected, found)
+            raise loaded.conflict(obj, rows.db, expected, found)
         # The statement sets a column in every row, so give unedited ones their own.
         values |= {field.attname: found[field.attname] for field in unchanged if found}
         writes.append((obj, values))
@@ -190,12 +191,12 @@ def create(
     model, using = rows.model, rows.db
     version, counters = version_field(model), counters_of(model)
     for obj in objs:
-        memory.restore_on_rollback(obj, using)
-        memory.fill_in_db_defaults(obj, counters)
+        loaded.restore_on_rollback(obj, using)
+        loaded.fill_in_db_defaults(obj, counters)
     if version:
-        memory.note_version_write(version, using)
+        loaded.note_version_write(version, using)
     # These may have the keys of deleted rows, whose records they must not inherit.
-    reusing = [obj for obj in objs if counters and memory.may_reuse_key(obj, model)]
+    reusing = [obj for obj in objs if counters and loaded.may_reuse_key(obj, model)]
     journalled = [counter for counter in counters.values() if counter.journal]
     watched = list(filter(journal.is_watched, counters.values()))
     replacing = options["update_conflicts"] and (version or watched)
@@ -219,7 +220,7 @@ def create(
                 new = objs if counter.journal else reusing
                 journal.record_inserts(counter, using, keys_of(model, new))
     for obj in objs:
-        memory.remember_counts(obj, counters)
+        loaded.remember_counts(obj, counters)
 
 
 def _insert(
@@ -286,7 +287,7 @@ def _upsert(
         new = stored.get(key_in(table.model, obj), {}).get(version.attname)
         # An object is current if its row is new, or had the version that it read.
         if new in (1, old + 1):
-            memory.set_stored_version(obj, version, new)
+            loaded.set_stored_version(obj, version, new)
 
 
 def _matching_keys(
@@ -327,7 +328,7 @@ def _matching_keys(
 def _raise_versions(
     table: QuerySet[Any], keys: Iterable[Any], version: VersionField
 ) -> None:
-    memory.note_version_write(version, table.db)
+    loaded.note_version_write(version, table.db)
     for batch in batches(sorted(keys)):
         table.filter(pk__in=batch).update(**{version.name: F(version.name) + 1})
 
@@ -342,5 +343,5 @@ def follow_bump(objs: Sequence[Model], version: VersionField, using: str) -> Non
     """Add one to each object's version, as was done to its row's."""
     for obj in {id(obj): obj for obj in objs}.values():
         if version.attname in vars(obj):
-            memory.restore_on_rollback(obj, using)
+            loaded.restore_on_rollback(obj, using)
             version.set(obj, vars(obj)[version.attname] + 1)

@@ -1,6 +1,6 @@
 """Ways to make, refuse or confirm a change in one statement.
 
-They are for speed alone. Each either gives the result that ``applying.py`` would reach
+They are for speed alone. Each either gives the result that ``writes.py`` would reach
 under locks, or changes nothing and leaves the matter to it.
 
 A plain change of one row is one UPDATE on every database. PostgreSQL can also write
@@ -17,23 +17,28 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.exceptions import Shortage
-from django_distlock.models import journal
-from django_distlock.models.amounts import Amount, from_database, negate, subtract
-from django_distlock.models.changes import (
+from django_distlock.models.amounts import (
+    Amount,
+    from_database,
+    negate,
+    subtract,
+)
+from django_distlock.models.counters import journal
+from django_distlock.models.counters.changes import (
     KEY_COLUMNS,
     RESERVED_COLUMNS,
     Change,
     Outcome,
 )
-from django_distlock.models.counters import (
+from django_distlock.models.counters.column import (
     SQL,
     CounterColumn,
     Fragments,
     into,
     statement_time,
 )
-from django_distlock.models.journal import ENTRY_COLUMNS, Movement
-from django_distlock.models.ledger import CONFIRMED, HELD, reservation_model
+from django_distlock.models.counters.journal import ENTRY_COLUMNS, Movement
+from django_distlock.models.counters.ledger import CONFIRMED, HELD, reservation_model
 from django_distlock.models.tables.counters import (
     JournalEntry,
     ReservedAmount,

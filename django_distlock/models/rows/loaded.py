@@ -30,7 +30,7 @@ from django_distlock.models.fields import (
     counter_fields,
     version_field,
 )
-from django_distlock.models.rows import for_update
+from django_distlock.models.rows.selection import for_update
 
 #: In ``notes()``: by column, each counter's value as it was read or last written.
 COUNTS = "distlock_counts"

@@ -28,9 +28,9 @@ from django.db.models.signals import post_migrate
 from django.dispatch import receiver
 
 from django_distlock.db.transactions import writing
-from django_distlock.models import journal
 from django_distlock.models.amounts import Amount, add, from_database, subtract
-from django_distlock.models.counters import (
+from django_distlock.models.counters import journal
+from django_distlock.models.counters.column import (
     SQL,
     STATEMENT_TIME,
     CounterColumn,
@@ -39,7 +39,7 @@ from django_distlock.models.counters import (
     lock_clause,
     overdue,
 )
-from django_distlock.models.journal import Movement
+from django_distlock.models.counters.journal import Movement
 from django_distlock.models.tables.counters import (
     JournalEntry,
     ReservedAmount,

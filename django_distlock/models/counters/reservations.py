@@ -1,6 +1,6 @@
 """``Reservation``: an amount that is off its rows until it is sold or given back.
 
-``applying.py`` makes reservations. This module ends them, each exactly once: whoever
+``writes.py`` makes reservations. This module ends them, each exactly once: whoever
 would end one locks its row first. ``ledger.py`` has the order of all locks.
 """
 
@@ -19,11 +19,15 @@ from django.utils.translation import gettext_lazy as _
 from django_distlock.db.raw import NOW, run_raw
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import ReservationEnded
-from django_distlock.models import ledger, shortcuts
-from django_distlock.models.amounts import Amount, AmountLike, from_database, total
-from django_distlock.models.applying import show
-from django_distlock.models.changes import clean_note, clean_ttl, to_json
-from django_distlock.models.counters import (
+from django_distlock.models.amounts import (
+    Amount,
+    AmountLike,
+    from_database,
+    total,
+)
+from django_distlock.models.counters import ledger, shortcuts
+from django_distlock.models.counters.changes import clean_note, clean_ttl, to_json
+from django_distlock.models.counters.column import (
     CounterColumn,
     counter_databases,
     counter_named,
@@ -31,8 +35,15 @@ from django_distlock.models.counters import (
     lock_clause,
     statement_time,
 )
-from django_distlock.models.ledger import CANCELLED, CONFIRMED, EXPIRED, HELD, locking
-from django_distlock.models.memory import restore_on_rollback
+from django_distlock.models.counters.ledger import (
+    CANCELLED,
+    CONFIRMED,
+    EXPIRED,
+    HELD,
+    locking,
+)
+from django_distlock.models.counters.writes import show
+from django_distlock.models.rows.loaded import restore_on_rollback
 from django_distlock.models.tables.counters import (
     ClockField,
     ExactTextField,

@@ -3,7 +3,7 @@
 It may have a condition (``where``), a key that makes a repeat harmless, a note for the
 journal, and a deadline, which makes it a reservation. This module reads a caller's
 arguments into a ``Change``, and refuses bad ones before anything is written.
-``applying.py`` makes the change.
+``writes.py`` makes the change.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from django.utils.functional import Promise
 
 from django_distlock.exceptions import Shortage
 from django_distlock.models.amounts import EXACT, Amount, negate, total
-from django_distlock.models.counters import CounterColumn, database_of
-from django_distlock.models.ledger import HELD, MAX_NAMED, reservation_model
+from django_distlock.models.counters.column import CounterColumn, database_of
+from django_distlock.models.counters.ledger import HELD, MAX_NAMED, reservation_model
 from django_distlock.models.tables.counters import MAX_TEXT, to_datetime
 from django_distlock.utils.durations import Duration, to_period
 from django_distlock.utils.keys import digest

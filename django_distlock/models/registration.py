@@ -29,9 +29,8 @@ from django_distlock.exceptions import (
     InsufficientStock,
 )
 from django_distlock.forms import ADJUSTMENTS, as_count_field, check_compared
-from django_distlock.models import bulk, memory
 from django_distlock.models.amounts import Amount, to_amount
-from django_distlock.models.counters import (
+from django_distlock.models.counters.column import (
     NUMERIC,
     CounterColumn,
     Floor,
@@ -48,7 +47,14 @@ from django_distlock.models.fields import (
 )
 from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
 from django_distlock.models.querysets import LockingManager, LockingQuerySet
-from django_distlock.models.saving import GuardedModel, adjust, database_for, deleting
+from django_distlock.models.rows import loaded
+from django_distlock.models.versions import bulk
+from django_distlock.models.versions.save import (
+    GuardedModel,
+    adjust,
+    database_for,
+    deleting,
+)
 
 COUNTER_MIXINS = (
     (StockMixin, "stock", InsufficientStock),
@@ -248,7 +254,7 @@ def _adapt_counter(field: Field[Any, Any]) -> None:
             _try_adjustment(row, field, amount)
 
     private.hook_forms(field, as_count_field, check_form_data)
-    private.after_batch_load(field, lambda row: memory.remember_counts(row, [field]))
+    private.after_batch_load(field, lambda row: loaded.remember_counts(row, [field]))
 
 
 def _try_adjustment(row: Model, field: Field[Any, Any], amount: Any) -> None:

@@ -3,7 +3,7 @@
 ``CounterColumn`` knows one such column: its floor, its range, and how to read, lock and
 store its rows. Counters write their SQL by hand, because the ORM has no
 ``UPDATE ... RETURNING`` and takes longer to build a statement than the server takes to
-run it. ``applying.py`` decides what is to be written.
+run it. ``writes.py`` decides what is to be written.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from django_distlock.models.amounts import (
     negate,
     to_amount,
 )
-from django_distlock.models.primary_keys import PrimaryKey
+from django_distlock.models.counters.primary_keys import PrimaryKey
 from django_distlock.models.tables import Clock
 from django_distlock.models.tables.counters import ReservedAmount, named_field
 from django_distlock.utils import batches

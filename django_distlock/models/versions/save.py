@@ -31,19 +31,21 @@ from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
 from django_distlock.db.waits import snapshot_conflicts
 from django_distlock.forms import ADJUSTMENTS
-from django_distlock.models import bulk, journal, memory
 from django_distlock.models.amounts import Amount, negate
-from django_distlock.models.applying import change_row
-from django_distlock.models.changes import Kind
-from django_distlock.models.counters import CounterColumn, counters_of
+from django_distlock.models.counters import journal
+from django_distlock.models.counters.changes import Kind
+from django_distlock.models.counters.column import CounterColumn, counters_of
+from django_distlock.models.counters.writes import change_row
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
     LATE_VERSION,
     counter_fields,
     version_field,
 )
-from django_distlock.models.memory import REVERTED, Expected, key_in
-from django_distlock.models.rows import read_locked
+from django_distlock.models.rows import loaded
+from django_distlock.models.rows.loaded import REVERTED, Expected, key_in
+from django_distlock.models.rows.selection import read_locked
+from django_distlock.models.versions import bulk
 
 #: In ``notes()``: the fields that an instance of a child model was constructed with.
 GIVEN = "distlock_given"
@@ -62,12 +64,12 @@ class GuardedModel(SteppedModel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if counters := self._meta.distlock_counters:  # type: ignore[attr-defined]
-            memory.remember_counts(self, counters)
+            loaded.remember_counts(self, counters)
         if not args:
             for counter in counters.values():
-                memory.note_random_key(self, counter.model, kwargs)
+                loaded.note_random_key(self, counter.model, kwargs)
         elif logs_with_writes:  # Django passes a loaded row by position.
-            memory.note_read(self)
+            loaded.note_read(self)
         if kwargs and self._meta.parents:
             notes(self)[GIVEN] = list(kwargs)
 
@@ -96,7 +98,7 @@ class GuardedModel(SteppedModel):
             super().refresh_from_db(using, names, *args, **kwargs)
         counters = counter_fields(type(self))
         fresh = [field for field in counters if names is None or field.name in names]
-        memory.remember_counts(self, fresh)
+        loaded.remember_counts(self, fresh)
         if version is None or version.attname not in vars(self):
             return
         now = vars(self)[version.attname]
@@ -106,8 +108,8 @@ class GuardedModel(SteppedModel):
             # Reading one field afresh does not make the others current.
             version.set(self, before[version.attname])
         else:
-            memory.set_stored_version(self, version, now)
-            memory.note_read(self)
+            loaded.set_stored_version(self, version, now)
+            loaded.note_read(self)
 
     def clean_fields(self, exclude: Collection[str] | None = None) -> None:
         with _not_an_assignment(self):
@@ -126,8 +128,8 @@ def deleting(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     if notes(instance).get(DELETING) == using:  # An override has called super().
         yield
         return
-    memory.check_rolled_back_read(instance, version, using)
-    expected: Expected = {version: memory.seen_version(instance, version)}
+    loaded.check_rolled_back_read(instance, version, using)
+    expected: Expected = {version: loaded.seen_version(instance, version)}
     row: QuerySet[Any] = QuerySet(version.model, using=using).filter(
         pk=key_in(version.model, instance), **{version.attname: expected[version]}
     )
@@ -142,7 +144,7 @@ def deleting(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
             finally:
                 notes(instance).pop(DELETING, None)
             return
-    raise memory.diagnose(instance, using, expected)
+    raise loaded.diagnose(instance, using, expected)
 
 
 @contextmanager
@@ -193,14 +195,14 @@ class Save:
         parents = instance._meta.concrete_model._meta.parents  # type: ignore[union-attr]
         known = notes(instance)
         if self.version and not self.new:
-            memory.seen_version(instance, self.version)  # Raises if it was deferred.
-            memory.check_rolled_back_read(instance, self.version, using)
+            loaded.seen_version(instance, self.version)  # Raises if it was deferred.
+            loaded.check_rolled_back_read(instance, self.version, using)
         outer, known[SAVE] = known.get(SAVE), self  # A receiver may save it again.
         adjusting = ADJUSTMENTS in known and any(known[ADJUSTMENTS].values())
         several_steps = parents or self.reverting or adjusting
         try:
             with self._transaction() if several_steps else nullcontext():
-                log = memory.restore_on_rollback(instance, using)
+                log = loaded.restore_on_rollback(instance, using)
                 if log and self.version:
                     log.note_write(self.version.model)
                 if self.reverting:
@@ -212,7 +214,7 @@ class Save:
             if connections[using].in_atomic_block:
                 # Django assumes the worst of any error, but nothing was written.
                 transaction.set_rollback(False, using)
-            raise memory.diagnose(instance, using, stale.expected) from None
+            raise loaded.diagnose(instance, using, stale.expected) from None
         finally:
             known[SAVE] = outer
         if not self.wrote_a_table:
@@ -234,7 +236,7 @@ class Save:
         notes(instance)[REVERTED] = True  # Its later saves are checked as usual.
         for row in read_locked(rows, [instance.pk], names).values():
             vars(instance).update({name: row[name] for name in names})
-            memory.remember_counts(instance, self.counters)
+            loaded.remember_counts(instance, self.counters)
             notes(instance)[ASSIGNED_VERSION], self.was_read = False, True
 
     def _read_parents(self, parents: dict[type[Model], Any]) -> None:
@@ -243,7 +245,7 @@ class Save:
         Django would overwrite it with defaults, the version and the counts included.
         """
         instance = self.instance
-        if self.version and memory.seen_version(instance, self.version):
+        if self.version and loaded.seen_version(instance, self.version):
             return
         for model, link in parents.items():
             if not (link and issubclass(model, SteppedModel)):
@@ -256,7 +258,7 @@ class Save:
                     continue
                 if _is_unset(instance, field):
                     vars(instance)[field.attname] = vars(parent)[field.attname]
-            notes(instance)[memory.COUNTS] = notes(parent).get(memory.COUNTS, {})
+            notes(instance)[loaded.COUNTS] = notes(parent).get(loaded.COUNTS, {})
             self.was_read = True
 
     def _parent(self, model: type[Model], link: Any) -> Any:
@@ -282,13 +284,13 @@ class Save:
             if field.model is table
             and (update_fields is None or field.name in update_fields)
         ]
-        memory.fill_in_db_defaults(instance, counters)
+        loaded.fill_in_db_defaults(instance, counters)
         updated = run()
         if self.last_statement != (hook := "_do_update" if updated else "_do_insert"):
             raise RuntimeError(BYPASSED.format(hook))
         self.wrote_a_table = True
         if counters:
-            memory.remember_counts(instance, counters)
+            loaded.remember_counts(instance, counters)
         if pending := dict(notes(instance).get(ADJUSTMENTS, ())):
             for field in counters:
                 if amount := pending.pop(field.name, None):
@@ -296,7 +298,7 @@ class Save:
             notes(instance)[ADJUSTMENTS] = pending
         if self.version and table is instance._meta.concrete_model:  # The last table.
             stored = getattr(instance, self.version.attname)
-            memory.set_stored_version(instance, self.version, stored)
+            loaded.set_stored_version(instance, self.version, stored)
             notes(instance)[bulk.WRITTEN_TO] = self.using
         return updated
 
@@ -305,7 +307,7 @@ class Save:
         instance, version = self.instance, self.version
         self.last_statement = "_do_update"
         counters = [field for field in self.counters if field in values]
-        expected, unchanged = memory.changed_counts(
+        expected, unchanged = loaded.changed_counts(
             instance, counters, was_read=self.was_read
         )
         for field in unchanged:
@@ -313,7 +315,7 @@ class Save:
         if version and version.model is not rows.model:
             version = None  # It is in another of the instance's tables.
         if version:
-            seen = memory.seen_version(instance, version)
+            seen = loaded.seen_version(instance, version)
             expected, values[version] = {version: seen, **expected}, seen + 1
         matching = where_equal(rows, expected) if expected else rows
         if version and not (self.was_read or seen):
@@ -342,7 +344,7 @@ class Save:
         """Run one table's INSERT, and give its counters a fresh start."""
         instance, self.last_statement = self.instance, "_do_insert"
         counters = [each for each in self.counters.values() if each.model is table]
-        if not (counters and memory.may_reuse_key(instance, table)):
+        if not (counters and loaded.may_reuse_key(instance, table)):
             # The key is new, so only an opening value may need recording.
             counters = [each for each in counters if each.journal]
         if not counters:
@@ -350,7 +352,7 @@ class Save:
         with transaction.atomic(self.using, savepoint=False):
             inserted = run()
             for counter in counters:
-                keys = memory.keys_of(table, [instance])
+                keys = loaded.keys_of(table, [instance])
                 journal.record_inserts(counter, self.using, keys)
         return inserted
 

@@ -19,8 +19,8 @@ from django.utils import timezone
 
 from django_distlock.db.transactions import writing
 from django_distlock.models.amounts import Amount, add, from_database, subtract
-from django_distlock.models.counters import CounterColumn, count_of, insert
-from django_distlock.models.memory import keys_of
+from django_distlock.models.counters.column import CounterColumn, count_of, insert
+from django_distlock.models.rows.loaded import keys_of
 from django_distlock.models.tables.counters import (
     JournalEntry,
     ReservedAmount,

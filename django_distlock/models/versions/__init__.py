@@ -1,0 +1,1 @@
+"""Saves, deletions and bulk writes that refuse a stale copy of a row."""
