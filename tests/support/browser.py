@@ -7,6 +7,9 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+WIDTHS = {"phone": 360, "tablet": 820, "desktop": 1280}
+THEMES = "light", "dark"
+WCAG = ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa", "wcag22aa"]
 
 
 @contextmanager
@@ -28,3 +31,46 @@ def log_in(browser, url, **context):
     page.click("input[type=submit]")
     page.wait_for_url(url)
     return page
+
+
+def each_screen(page):
+    """Show the page at each width in each theme, and yield the name of that."""
+    for device, width in WIDTHS.items():
+        page.set_viewport_size({"width": width, "height": 800})
+        for theme in THEMES:
+            page.emulate_media(color_scheme=theme)
+            # Some colours change gradually, and would be measured half way.
+            page.evaluate("document.getAnimations().forEach((each) => each.finish())")
+            yield f"{device}, {theme}"
+
+
+def accessibility_faults(page, within="html"):
+    """Return what axe-core finds against WCAG 2.2 AA. The page's clock must run."""
+    from axe_playwright_python.base import AXE_SCRIPT
+
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(AXE_SCRIPT)
+    options = {"runOnly": WCAG, "resultTypes": ["violations"]}
+    violations = page.evaluate(
+        "async (args) => (await axe.run(...args)).violations", [within, options]
+    )
+    return [
+        f"{rule['id']}: {node['html'][:200]}: {node['failureSummary']}"
+        for rule in violations
+        for node in rule["nodes"]
+    ]
+
+
+def overflowing(page, within="html"):
+    """Return the elements that can be seen, and stick out of the window's sides."""
+    return page.locator(within).evaluate("""(root) => [...root.querySelectorAll("*")]
+        .filter((element) => element.checkVisibility({visibilityProperty: true}))
+        .filter((element) => element.getBoundingClientRect().right > innerWidth + 1)
+        .map((element) => element.outerHTML.slice(0, 100))""")
+
+
+def check_every_screen(page, within="html"):
+    """Require that the page fits, and is accessible, at each width in each theme."""
+    for screen in each_screen(page):
+        faults = overflowing(page, within) + accessibility_faults(page, within)
+        assert not faults, f"{screen}: " + "\n".join(faults)
