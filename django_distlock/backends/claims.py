@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 import math
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from weakref import ref
 from django_distlock.records import LockRecord
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import ENCODING, to_text
-from django_distlock.utils.process import this_process
+from django_distlock.utils.process import identity, notice_fork
 from django_distlock.utils.waiting import Pause, Wakeup
 
 if TYPE_CHECKING:
@@ -89,7 +90,9 @@ class Claim(Generic[State]):
         caller: Caller,
         template: str = "",
     ) -> None:
-        self.id = f"{this_process.token}-{next(this_process.serials)}"
+        # A count would repeat in the copies of a memory snapshot. The stores have room
+        # for 40 characters, and listings take what is before the dash for the process.
+        self.id = f"{identity().token}-{os.urandom(8).hex()}"
         self.name = name
         self.shared = shared
         self.limit = limit
@@ -144,6 +147,7 @@ class Claim(Generic[State]):
     @property
     def lost(self) -> bool:
         """Whether it was reported lost, or its lease has run out."""
+        notice_fork()  # A child has none of its parent's claims.
         if self.loss is not None:
             return True
         return monotonic() > self.expires and self.granted and not self.closed
@@ -186,6 +190,7 @@ class Claim(Generic[State]):
         The note of a claim that ``waited`` also says for how long.
         """
         caller = self.caller
+        process = identity()
         asker: object = caller.asker
         if caller.write_lock or self.stage is not Stage.ACQUIRING:
             # Every release must be able to read a note, so it can get no new field.
@@ -195,7 +200,7 @@ class Claim(Generic[State]):
                 asker = f"{asker} {wait} {caller.write_lock}"
         return (
             f"{self.id}\0{0 if self.shared else self.limit}\0{caller.since}"
-            f"\0{this_process.address}\0{asker}\0{caller.site}"
+            f"\0{process.pid}\0{process.host}\0{asker}\0{caller.site}"
             f"\0{len(caller.label)}\0{caller.label}{self.name}"
         ).encode(*ENCODING)
 

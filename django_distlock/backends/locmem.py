@@ -12,7 +12,7 @@ from django_distlock.backends.claims import Claim, count_granted, read_note
 from django_distlock.conf import BackendConfig
 from django_distlock.records import LockRecord
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import this_process
+from django_distlock.utils.process import identity
 from django_distlock.utils.waiting import Pause
 
 
@@ -33,7 +33,7 @@ class LocMemBackend(BaseBackend):
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        self.memory = _memories.setdefault((this_process.token, self.prefix), _Memory())
+        self.memory = _memories.setdefault((identity().token, self.prefix), _Memory())
 
     def take(self, claims: Sequence[Claim]) -> None:
         with self.memory.mutex:

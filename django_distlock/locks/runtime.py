@@ -29,7 +29,7 @@ from django_distlock.records import LockRecord
 from django_distlock.signals import lock_released
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import at_fork
+from django_distlock.utils.process import at_fork, notice_fork
 
 EXTRAS = {
     "redis": ("redis", "hiredis"),
@@ -51,8 +51,13 @@ class Runtime:
         self.owned: dict[tuple[object, str], Claim] = {}
         self.renewer = LeaseRenewer(backend, self.claims, self.owned)
         self.closed = False
-        #: True in a forked child, where the claims are still the parent's.
-        self.inherited = False
+        self._inherited = False
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, where the claims are still the parent's."""
+        notice_fork()
+        return self._inherited
 
     def add(self, claim: Claim) -> None:
         """Track a claim, before the store hears of it."""
@@ -191,7 +196,7 @@ class Runtime:
             time.sleep(0.005)
 
     def after_fork_in_child(self) -> None:
-        self.inherited = True
+        self._inherited = True
         for claim in self.claims.values():
             claim.loss = "it belongs to the parent of this forked process"
         self.claims.clear()
@@ -209,6 +214,7 @@ _exiting = False
 
 
 def get_runtime(alias: str) -> Runtime:
+    notice_fork()
     if runtime := runtimes.get(alias):
         return runtime
     if apps.apps_ready and not apps.is_installed("django_distlock"):
@@ -253,6 +259,7 @@ def _load_backend(config: BackendConfig) -> BaseBackend:
 
 def forget(which: Callable[[BaseBackend], bool] = lambda backend: True) -> None:
     """Have backends read their settings anew. Locks that are held stay held."""
+    notice_fork()
     for alias, runtime in list(runtimes.items()):
         if which(runtime.backend):
             runtimes.pop(alias, None)
@@ -261,6 +268,7 @@ def forget(which: Callable[[BaseBackend], bool] = lambda backend: True) -> None:
 
 def close(which: Callable[[BaseBackend], bool] = lambda backend: True) -> None:
     """Give up backends' locks and connections."""
+    notice_fork()
     for alias, runtime in list(runtimes.items()):
         if which(runtime.backend):
             runtimes.pop(alias, None)

@@ -12,6 +12,7 @@ import pytest
 
 from django_distlock import BackendUnavailable, LockLost, LockTimeout, held_locks, lock
 from django_distlock.locks import get_backend
+from django_distlock.utils import process
 from tests.support.locks import await_waiters, hold, in_thread, is_free
 from tests.support.servers import eventually
 from tests.support.sites import current_site
@@ -133,6 +134,24 @@ def test_a_forked_child_neither_has_nor_frees_its_parents_lock(spawn):
     assert not is_free("a")
     parent.step()
     assert is_free("a")
+
+
+@pytest.mark.slow
+def test_a_child_notices_a_fork_that_ran_no_hooks(launch):
+    program = launch("tests.contract.forks", stdout=subprocess.PIPE)
+    assert program.communicate(timeout=100)[0] == "[]\n"
+
+
+@pytest.mark.stores("sqlite", "table-postgresql", "redis", "redlock", "zookeeper")
+def test_copies_of_one_memory_snapshot_exclude_each_other(spawn):
+    def restored(who):
+        process._identity, process._settled_pid = who, os.getpid()
+        held = lock("a").try_acquire()
+        yield held is not None
+
+    first = spawn(restored, process.identity())
+    assert first.result()
+    assert not spawn(restored, process.identity()).result()
 
 
 GEVENT = """
