@@ -6,9 +6,10 @@ The work is done in ``views``, whose docstring says where.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from asgiref.sync import iscoroutinefunction
 from django.db import DEFAULT_DB_ALIAS
@@ -42,8 +43,8 @@ def idempotent(
     allow_retry: bool = ...,
     key: Callback | None = ...,
     scope: Callback | str | None = ...,
-    fingerprint: Callback | None = ...,
-    ttl: Duration = ...,
+    fingerprint: Callback | Literal[False] | None = ...,
+    ttl: Duration | None = ...,
     backend: str = ...,
     using: str = ...,
 ) -> Callable[[V], V]: ...
@@ -56,13 +57,14 @@ def idempotent(
     allow_retry: bool = False,
     key: Callback | None = None,
     scope: Callback | str | None = None,
-    fingerprint: Callback | None = None,
-    ttl: Duration = timedelta(hours=24),
+    fingerprint: Callback | Literal[False] | None = None,
+    ttl: Duration | None = timedelta(hours=24),
     backend: str = "default",
     using: str = DEFAULT_DB_ALIAS,
 ) -> Any:
     """Run a view once per ``Idempotency-Key``, and replay its answer to repeats."""
-    if not all(value is None or callable(value) for value in (view, key, fingerprint)):
+    callbacks = view, key, fingerprint or None
+    if not all(value is None or callable(value) for value in callbacks):
         raise TypeError("key and fingerprint must be callables, given by keyword.")
     policy = Policy(
         required=required,
@@ -71,7 +73,7 @@ def idempotent(
         key=key,
         scope=scope,
         fingerprint=fingerprint,
-        ttl=to_period(ttl, "ttl"),
+        ttl=math.inf if ttl is None else to_period(ttl, "ttl"),
         backend=backend,
         using=using,
     )

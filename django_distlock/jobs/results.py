@@ -18,7 +18,7 @@ from typing import Any
 from django.db import IntegrityError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
-from django.db.models import QuerySet
+from django.db.models import BigIntegerField, QuerySet, Value
 from django.dispatch import receiver
 
 from django_distlock.compat.connections import add_execute_wrapper
@@ -133,7 +133,10 @@ class Result:
         return bool(self.row.update(expires=self._expiry(), **columns))
 
     def _expiry(self) -> Any:
-        return Clock() + round(self.ttl * 1e6) if self.ttl < LONGEST_TTL else NEVER
+        if self.ttl >= LONGEST_TTL:
+            return NEVER
+        # With psycopg's server-side binding, a plain int would be sent in 32 bits.
+        return Clock() + Value(round(self.ttl * 1e6), BigIntegerField())
 
     def _purge_if_due(self) -> None:
         last = _purges.get(self.using)

@@ -191,7 +191,7 @@ class KeyedRequest:
         if identity.in_form:
             self.session.reload()  # The first click may have changed it.
         record = self.result.find()
-        changed = record and record.fingerprint != identity.fingerprint
+        changed = record and identity.has_other_data(record)
         by_browser = identity.in_form and "text/html" in self.http.headers.get(
             "Accept", ""
         )
@@ -208,7 +208,7 @@ class KeyedRequest:
         return None
 
     def _answer_repeat(self, record: StoredResponse) -> HttpResponse:
-        if record.fingerprint != self.identity.fingerprint:
+        if self.identity.has_other_data(record):
             detail = _("This idempotency key was already used with other data.")
             return Refusal(422, "key_reused", detail).response(self.http)
         if record.status == record.STARTED:

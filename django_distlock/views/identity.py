@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from io import BytesIO
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from django.conf import settings
 from django.core.exceptions import SuspiciousOperation
@@ -73,7 +73,7 @@ class Policy:
     allow_retry: bool
     key: Callback | None
     scope: Callback | str | None
-    fingerprint: Callback | None
+    fingerprint: Callback | Literal[False] | None
     ttl: float
     backend: str
     using: str
@@ -88,6 +88,7 @@ class Identity:
     id: str
     #: The same in release 0.1, which took a Ninja client for its session.
     old_id: str
+    #: A digest of the data. It is empty if the data is not to be compared.
     fingerprint: str
     #: The tenant and the Ninja client, if any. Release 0.1 did not tell those apart.
     owner: str
@@ -95,6 +96,10 @@ class Identity:
     unambiguous: bool
     #: Whether the key came in the field of an HTML form.
     in_form: bool
+
+    def has_other_data(self, record: StoredResponse) -> bool:
+        compared = self.fingerprint and record.fingerprint
+        return bool(compared) and self.fingerprint != record.fingerprint
 
     @property
     def lock_names(self) -> list[str]:
@@ -156,12 +161,16 @@ def _identity(policy: Policy, call: ViewCall, key: str, content: Content) -> Ide
     else:
         # Not unless it is a Ninja client that nothing else tells from the others.
         unambiguous = bool(who or own_scope or not client)
-    data = _ask(call, policy.fingerprint) if policy.fingerprint else content.data()
+    fingerprint = ""
+    if policy.fingerprint:
+        fingerprint = digest(_ask(call, policy.fingerprint))
+    elif policy.fingerprint is None:
+        fingerprint = digest(content.data())
     return Identity(
         key=key,
         id=id,
         old_id=old_id,
-        fingerprint=digest(data),
+        fingerprint=fingerprint,
         owner="/".join(filter(None, [tenant, client])),
         # A key from a callback may be an event's id, which two tenants can get.
         unambiguous=unambiguous or (not policy.key and _is_random(key)),

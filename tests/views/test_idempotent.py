@@ -164,6 +164,17 @@ def test_callables_find_the_key_and_the_data():
     assert (statuses, Tally.objects.count()) == ([200, 200, 400, 400], 1)
 
 
+def test_a_webhook_that_is_resent_for_years_with_an_attempt_count_runs_once(database):
+    def deliver(attempt, **options):
+        view = counted(key=lambda r: json.loads(r.body)["id"], ttl=None, **options)
+        return view(request(None, json.dumps({"id": 1, "attempt": attempt})))
+
+    assert [deliver(1).status_code, deliver(2).status_code] == [200, 422]
+    assert StoredResponse.objects.get().expires == 2**63 - 1
+    assert deliver(3, fingerprint=False).has_header("Idempotent-Replayed")
+    assert Tally.objects.count() == 1
+
+
 @in_memory
 @pytest.mark.parametrize("status", [500, 503, 409, 429, None])
 def test_a_failure_is_neither_recorded_nor_kept(status):
