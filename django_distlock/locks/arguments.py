@@ -17,6 +17,7 @@ from typing import Any
 
 from django.db.models import Model
 
+from django_distlock.locks.sites import defining_site as defining_site
 from django_distlock.utils.durations import Duration, to_period, to_timeout
 
 MAX_NAMES = 1000
@@ -207,9 +208,3 @@ def filler(
         return {fill(template, values): template for template in templates}
 
     return names
-
-
-def defining_site(function: Callable[..., Any]) -> str:
-    """Return the file and line that listings show for a decorated function."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
