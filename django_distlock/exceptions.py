@@ -96,6 +96,16 @@ class VersionConflict(Exception):
         self.found = found
 
 
+class CounterReserved(VersionConflict):
+    """A number was assigned to a counter while the amount ``reserved`` was off it."""
+
+    def __init__(
+        self, message: str = "", *, reserved: int | Decimal = 0, **facts: Any
+    ) -> None:
+        super().__init__(message, **facts)
+        self.reserved = reserved
+
+
 class Shortage(NamedTuple):
     pk: Any
     requested: int | Decimal

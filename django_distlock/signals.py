@@ -18,6 +18,9 @@ lock_lost = Signal()
 #: Sent after the commit of a change to a stock or a balance. The sender is the model.
 #: With ``pk``, ``field``, ``amount`` and ``value``.
 counter_changed = Signal()
+#: Sent once for each reservation, after the commit that ends it. The sender is the
+#: counter's model. With ``reservation``.
+reservation_ended = Signal()
 
 # Feeds the history, and is not public. An uncontended lock never sends it. The sender
 # is None, and it carries:

@@ -1,4 +1,4 @@
-"""Helpers for testing how your own code copes when a lock is not to be had."""
+"""Helpers for testing how your own code copes with busy locks, and with time."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from django_distlock.backends.claims import Claim
 from django_distlock.locks import lock
 from django_distlock.locks.runtime import get_runtime
 from django_distlock.signals import lock_acquired
+from django_distlock.utils.durations import Duration, to_seconds
 from django_distlock.utils.waiting import Pause
 
 LOSS = "a test took it away"
+LONGEST_ADVANCE = 100 * 366 * 86400
 
 
 def _patched(backend: BaseBackend, **methods: Any) -> Any:
@@ -75,6 +77,23 @@ def lose(name: str, *, backend: str = "default") -> AbstractContextManager[None]
 
     take_away()
     return from_now_on()
+
+
+@contextmanager
+def advance(duration: Duration) -> Iterator[None]:
+    """Move on the clock of reservations, jobs and stored results, in this process."""
+    # A conftest.py may import this module before Django has loaded any models.
+    from django_distlock.models.tables import Clock
+
+    seconds = to_seconds(duration, "duration")
+    if seconds > LONGEST_ADVANCE:
+        raise ValueError(f"Cannot advance by {duration!r}, which is over a century.")
+    microseconds = round(seconds * 1_000_000)
+    Clock.ahead += microseconds
+    try:
+        yield
+    finally:
+        Clock.ahead -= microseconds
 
 
 def next_period() -> None:

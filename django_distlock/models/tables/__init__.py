@@ -25,12 +25,22 @@ __all__ = [
 class Clock(models.Expression):
     """The database's time in microseconds since 1970, whatever the time zone."""
 
+    #: How many microseconds ``testing.advance()`` has moved it on, in this process.
+    ahead = 0
+
     def __init__(self) -> None:
         super().__init__(output_field=models.BigIntegerField())
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
+        return self.sql(connection), ()
+
+    @classmethod
+    def sql(cls, connection: Any) -> str:
+        """Return it for a statement that is written by hand. Do not keep the text."""
         if connection.vendor not in NOW:
             raise NotSupportedError(
                 f"Database {connection.alias!r} is not PostgreSQL, MySQL or SQLite."
             )
-        return NOW[connection.vendor], ()
+        if cls.ahead:
+            return f"({NOW[connection.vendor]} + {cls.ahead})"
+        return NOW[connection.vendor]
