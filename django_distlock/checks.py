@@ -1,6 +1,7 @@
 """System checks of the settings, the stores, the databases and the project's models.
 
-Their ids are listed in the docs, and never change meaning.
+Their ids are listed in the docs, and never change meaning. Start-up loads this module,
+so each check imports what it needs when it runs.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.conf import settings
@@ -17,19 +18,13 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connections, router
 
-from django_distlock.backends.base import BaseBackend
-from django_distlock.backends.locmem import LocMemBackend
+from django_distlock import models
 from django_distlock.conf import configured_backends
-from django_distlock.db.fences import fence_for
-from django_distlock.db.fences.base import NoRecords
-from django_distlock.db.raw import VENDORS, in_memory
 from django_distlock.exceptions import BackendUnavailable, ClientMissing
-from django_distlock.locks import get_backend
-from django_distlock.models import LockingManager, LockingQuerySet
-from django_distlock.models.counters.column import CounterColumn, all_counters
-from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.rows.strategies import choose, configured_strategies
 from django_distlock.models.tables.counters import MYSQL_DIGITS, MYSQL_PLACES
+
+if TYPE_CHECKING:
+    from django_distlock.backends.base import BaseBackend
 
 TAG = "distlock"
 SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES", "DISTLOCK_HISTORY")
@@ -37,6 +32,8 @@ SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES", "DISTLOCK_HISTORY")
 
 @register(TAG)
 def check_backends(**kwargs: Any) -> list[CheckMessage]:
+    from django_distlock.locks import get_backend
+
     messages: list[CheckMessage] = []
     try:
         aliases = configured_backends()
@@ -73,6 +70,8 @@ def _typos(names: Sequence[str], given: list[str]) -> list[CheckMessage]:
 
 @register(TAG)
 def check_fences(**kwargs: Any) -> list[CheckMessage]:
+    from django_distlock.db.raw import VENDORS
+
     return [
         Warning(
             f"Writes to database {connection.alias!r} are not fenced.",
@@ -122,11 +121,16 @@ def check_fence_tables(databases: Any = None, **kwargs: Any) -> list[CheckMessag
             id="distlock.W012",
         )
         for alias in databases or ()
-        if not (in_memory(connections[alias]) or _takes_records(connections[alias]))
+        if not _takes_records(connections[alias])
     ]
 
 
 def _takes_records(connection: Any) -> bool:
+    from django_distlock.db.fences import fence_for
+    from django_distlock.db.fences.base import NoRecords
+
+    if _in_memory(connection):  # No other process can reach it.
+        return True
     connection.ensure_connection()
     fence = fence_for(connection)
     try:
@@ -139,6 +143,8 @@ def _takes_records(connection: Any) -> bool:
 
 def _backends() -> Iterator[BaseBackend]:
     """Yield the backends that ``check_backends()`` found no fault with."""
+    from django_distlock.locks import get_backend
+
     with suppress(ImproperlyConfigured):
         for alias in configured_backends():
             with suppress(ImproperlyConfigured):
@@ -151,6 +157,8 @@ def _in_production() -> bool:
 
 
 def _local_memory() -> list[CheckMessage]:
+    from django_distlock.backends.locmem import LocMemBackend
+
     return [
         Warning(
             f"DISTLOCK[{backend.alias!r}] does not exclude other processes.",
@@ -176,8 +184,12 @@ def _deferred_sqlite(*, atomic_requests: bool) -> list[CheckMessage]:
     ]
 
 
+def _in_memory(connection: Any) -> bool:
+    return connection.vendor == "sqlite" and bool(connection.is_in_memory_db())
+
+
 def _defers(connection: Any) -> bool:
-    if connection.vendor != "sqlite" or in_memory(connection):
+    if connection.vendor != "sqlite" or _in_memory(connection):
         return False
     mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
     return str(mode).upper() == "DEFERRED"
@@ -185,27 +197,35 @@ def _defers(connection: Any) -> bool:
 
 @register(TAG)
 def check_strategies(**kwargs: Any) -> list[CheckMessage]:
+    if not hasattr(settings, "DISTLOCK_STRATEGIES"):
+        return []
+    from django_distlock.models.rows.strategies import choose, configured_strategies
+
     try:
-        problems = [
-            _strategy_problem(*entry) for entry in configured_strategies().items()
-        ]
+        strategies = configured_strategies()
     except ImproperlyConfigured as error:
         return [Error(str(error), id="distlock.E002")]
+    problems = []
+    for label, strategy in strategies.items():
+        try:
+            model = apps.get_model(label)
+            choose(model, str(strategy), "")
+        except (ImproperlyConfigured, LookupError, ValueError) as error:
+            problems.append(f"{label}: {error}")
+            continue
+        if not any(map(_may_lock, model._meta.managers)):
+            problems.append(f"{model._meta.label} has no LockingManager.")
     return [
         Error(f"DISTLOCK_STRATEGIES: {problem}", id="distlock.E002")
         for problem in problems
-        if problem
     ]
 
 
-def _strategy_problem(label: str, strategy: object) -> str | None:
+def _may_lock(manager: Any) -> bool:
     try:
-        choose(model := apps.get_model(label), str(strategy), "")
-    except (ImproperlyConfigured, LookupError, ValueError) as error:
-        return f"{label}: {error}"
-    if any(map(_may_lock, model._meta.managers)):
-        return None
-    return f"{model._meta.label} has no LockingManager."
+        return isinstance(manager.all(), models.LockingQuerySet)
+    except Exception:  # noqa: BLE001 (it may need a request, to know the tenant)
+        return True
 
 
 @register(Tags.models)
@@ -220,39 +240,32 @@ def check_managers(app_configs: Any = None, **kwargs: Any) -> list[CheckMessage]
         )
         for config in app_configs or apps.get_app_configs()
         for model in config.get_models()
-        if version_field(model) or counter_fields(model)
-        if not isinstance(model._default_manager, LockingManager)
+        if hasattr(model._meta, "distlock_version")
+        and not isinstance(model._default_manager, models.LockingManager)
     ]
 
 
-def _may_lock(manager: Any) -> bool:
-    if isinstance(manager, LockingManager):
-        return True
-    try:
-        return isinstance(manager.all(), LockingQuerySet)
-    except Exception:  # noqa: BLE001 (it may need a request, to know the tenant)
-        return True
-
-
 @register(Tags.database)
-def check_counters(
-    databases: Sequence[str] | None = None, **kwargs: Any
-) -> list[CheckMessage]:
+def check_counters(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
     return [
         Warning(
             f"On MySQL, reservations and journals keep {MYSQL_PLACES} decimal places,"
             f" and {MYSQL_DIGITS - MYSQL_PLACES} digits before the point.",
             "Give the field no more than that, or use neither.",
-            obj=counter.field,
+            obj=field,
             id="distlock.W016",
         )
         for alias in databases or ()
         if connections[alias].vendor == "mysql"
-        for counter in all_counters()
-        if _too_wide(counter) and router.allow_migrate_model(alias, counter.model)
+        for model in apps.get_models()
+        for field in getattr(model._meta, "distlock_counters", ())
+        if field.model is model
+        and _too_wide(field)
+        and router.allow_migrate_model(alias, model)
     ]
 
 
-def _too_wide(counter: CounterColumn) -> bool:
-    whole = getattr(counter.field, "max_digits", 0) - counter.places
-    return counter.places > MYSQL_PLACES or whole > MYSQL_DIGITS - MYSQL_PLACES
+def _too_wide(field: Any) -> bool:
+    places = getattr(field, "decimal_places", 0)
+    whole = getattr(field, "max_digits", 0) - places
+    return places > MYSQL_PLACES or whole > MYSQL_DIGITS - MYSQL_PLACES

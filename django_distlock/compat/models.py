@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from django import forms
 from django.core.exceptions import ValidationError
@@ -29,6 +29,7 @@ from django.db.models.options import Options
 from django.db.models.query_utils import DeferredAttribute
 from django.utils.functional import cached_property
 
+T = TypeVar("T")
 #: A field, and the value that an UPDATE gives it.
 Assignments = dict["Field[Any, Any]", Any]
 #: Runs an UPDATE on some rows, and returns a true value if it found one.
@@ -154,6 +155,13 @@ def _new_combined(bases: tuple[type, ...], named_after: type) -> object:
     return object.__new__(combine(*bases, named_after=named_after))
 
 
+def copy_as(kind: type[T], original: object) -> T:
+    """Return an object of a subclass that has the attributes of another object."""
+    new = object.__new__(kind)
+    vars(new).update(vars(original))
+    return new
+
+
 def add_base(model: type[Model], base: type[Model]) -> None:
     """Make a model inherit from an abstract one, after its other model bases."""
     bases = model.__bases__
@@ -202,18 +210,16 @@ def is_historical(model: type[Model]) -> bool:
 
 
 class _ExtendedOptions(Options):  # type: ignore[type-arg]
-    extend_manager: Callable[[Manager[Any]], None]
+    extend_manager: Callable[[Manager[Any]], Manager[Any]]
 
     @cached_property
     def managers(self) -> Any:
         # These are the model's own copies, made anew when Django clears its caches.
         managers = vars(Options)["managers"].func(self)
-        for manager in managers:
-            self.extend_manager(manager)
-        return managers
+        return type(managers)(map(self.extend_manager, managers))
 
 
-def extend_managers(model: type[Model], extend: Callable[[Manager[Any]], None]) -> None:
+def extend_managers(model: type[Model], extend: Callable[[Any], Manager[Any]]) -> None:
     """Pass a model's managers through ``extend``, but not those of its bases."""
     meta: Any = model._meta
     if not isinstance(meta, _ExtendedOptions):

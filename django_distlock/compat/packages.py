@@ -8,17 +8,15 @@ from typing import Any
 from django.db.models import Model, QuerySet
 
 
-def rebind_money_methods(rows: QuerySet[Any]) -> None:
-    """Make django-money's wrappers call a queryset whose class has just changed.
-
-    It stores them on the queryset itself, around the methods of the old class.
-    """
+def rebind_money_methods(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """Make django-money's wrappers call a copy of a queryset, not the original."""
     if "update" in vars(rows) and hasattr(rows.update, "__wrapped__"):
         from djmoney.models import managers
 
         for name in managers.RELEVANT_QUERYSET_METHODS:
             vars(rows).pop(name, None)
         managers.add_money_comprehension_to_queryset(rows)
+    return rows
 
 
 def is_from_history(instance: Model) -> bool:

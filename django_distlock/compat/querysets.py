@@ -13,7 +13,7 @@ from django.db.models import Field, Lookup, Model, Q, QuerySet
 from django.db.models.expressions import Col
 from django.db.models.sql import Query
 
-from django_distlock.compat.models import combine
+from django_distlock.compat.models import combine, copy_as
 
 Rows = TypeVar("Rows", bound="QuerySet[Any]")
 
@@ -188,5 +188,6 @@ def set_sharing(queryset: QuerySet[Any], shared: bool) -> None:
     query: Any = queryset.query
     if shared and not isinstance(query, _SharingQuery):
         # Its own class stays among the bases: a soft-delete filter may live there.
-        query.__class__ = combine(_SharingQuery, type(query), named_after=type(query))
+        sharing = combine(_SharingQuery, type(query), named_after=type(query))
+        query = queryset.query = copy_as(sharing, query)
     query.shares_rows = shared

@@ -6,7 +6,6 @@ installed. A project's own extension for a view or a serializer goes before thes
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from drf_spectacular.extensions import OpenApiSerializerExtension, OpenApiViewExtension
@@ -14,6 +13,7 @@ from drf_spectacular.openapi import AutoSchema
 from rest_framework.serializers import BaseSerializer, SerializerMetaclass
 from rest_framework.views import APIView
 
+from django_distlock.compat.models import combine, copy_as
 from django_distlock.compat.packages import api_view_function
 from django_distlock.contrib.rest_framework import (
     CONDITIONAL_METHODS,
@@ -143,9 +143,10 @@ class ViewExtension(OpenApiViewExtension):  # type: ignore[no-untyped-call]
 
         def set_schema(view: Any, schema: Any) -> None:
             if isinstance(schema, AutoSchema) and not isinstance(schema, _Schema):
-                schema = copy.copy(schema)
-                schema.__class__ = type("Schema", (_Schema, type(schema)), {})
-                schema.callback_key, schema.view = callback_key, view
+                both = combine(_Schema, type(schema), named_after=type(schema))
+                schema = copy_as(both, schema)
+                schema.callback_key = callback_key
+                schema.view = view
             view.distlock_schema = schema
 
         def get_schema(view: Any) -> Any:

@@ -6,15 +6,16 @@ recorded on the model by ``registration.py``, and the other modules ask for them
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from django.core import checks
 from django.db import models
 from django.db.models.query_utils import DeferredAttribute
-from django.dispatch import Signal
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
 
-from django_distlock.compat.models import is_registered, notes
-from django_distlock.forms import VersionFormField
+from django_distlock.compat.models import SteppedModel, is_registered, notes
 
 if TYPE_CHECKING:
     BigIntegerField = models.BigIntegerField[int, int]
@@ -25,9 +26,6 @@ else:
 ASSIGNED_VERSION = "distlock_assigned_version"
 #: In ``notes()``: a deferred version, fetched after the rest of its row.
 LATE_VERSION = "distlock_late_version"
-
-#: Sent when ``add_to_class()`` gives a version to a finished model, the sender.
-version_added = Signal()
 
 
 class SeenVersion(int):
@@ -78,8 +76,8 @@ class VersionField(BigIntegerField):
         # History packages copy the fields of a finished model.
         self.is_copy = hasattr(self, "model") and not self.model._meta.abstract
         super().contribute_to_class(cls, name, private_only)
-        if is_registered(cls):
-            version_added.send(cls)
+        if is_registered(cls):  # It comes by add_to_class().
+            _set_up(cls)
 
     def deconstruct(self) -> Any:
         name, path, args, kwargs = super().deconstruct()
@@ -101,6 +99,8 @@ class VersionField(BigIntegerField):
     def formfield(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_copy:
             return super().formfield(*args, **kwargs)
+        from django_distlock.forms import VersionFormField
+
         label = kwargs.get("label", self.verbose_name)
         return VersionFormField(attname=self.attname, label=label)
 
@@ -110,6 +110,13 @@ class VersionField(BigIntegerField):
             problem = "A model can have one VersionField, and it cannot be null."
             messages.append(checks.Error(problem, obj=self, id="distlock.E003"))
         return messages
+
+
+@receiver(class_prepared)
+def _set_up(sender: type[models.Model], **kwargs: Any) -> None:
+    if issubclass(sender, SteppedModel) or find_version(sender):
+        # That module needs the whole package, so it waits for the first such model.
+        import_module("django_distlock.models.registration").set_up(sender)
 
 
 def find_version(model: type[models.Model]) -> VersionField | None:

@@ -16,8 +16,6 @@ from django.db import models, transaction
 from django.db.models import F, Field, Model, Q, Value
 from django.db.models.expressions import Combinable
 from django.db.models.functions import Greatest, Round
-from django.db.models.signals import class_prepared
-from django.dispatch import receiver
 from django.utils.translation import gettext as _
 
 from django_distlock.compat import models as private
@@ -42,7 +40,6 @@ from django_distlock.models.counters.column import (
 from django_distlock.models.fields import (
     WatchedVersionAttribute,
     find_version,
-    version_added,
     version_field,
 )
 from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
@@ -62,36 +59,35 @@ COUNTER_MIXINS = (
 )
 
 
-@receiver(class_prepared)
-def _prepare(sender: Any, **kwargs: Any) -> None:
+def set_up(model: Any) -> None:
+    """Set up a new model, or a finished one that has just been given a version."""
+    counters = counters_of(model) or _add_counters(model)
+    _guard(model, counters)
+    if issubclass(model, VersionedMixin):
+        _add_objects(model)
+    for child in model.__subclasses__():
+        set_up(child)
+
+
+def _add_counters(model: Any) -> dict[Any, CounterColumn]:
     counters = {}
     for mixin, word, error in COUNTER_MIXINS:
-        if issubclass(sender, mixin):
-            counter = _counter_for(sender, word, error)
+        if issubclass(model, mixin):
+            counter = _counter_for(model, word, error)
             counters[counter.field] = counter
-            setattr(sender, f"_{word}", counter)
-    if issubclass(sender, GuardedModel) or find_version(sender):
-        _guard(sender, counters)
-    if issubclass(sender, VersionedMixin):
-        _add_objects(sender)
-
-
-@receiver(version_added)
-def _guard_finished_model(sender: Any, **kwargs: Any) -> None:
-    if find_version(sender):
-        _guard(sender, counters_of(sender))
-        for child in sender.__subclasses__():
-            _guard_finished_model(child)
+            setattr(model, f"_{word}", counter)
+    return counters
 
 
 def _guard(model: Any, counters: dict[Any, CounterColumn]) -> None:
     """Protect a model's version and counters, in its saves and in its managers."""
     meta = model._meta
-    meta.distlock_version, meta.distlock_counters = find_version(model), counters
+    meta.distlock_version = find_version(model)
+    meta.distlock_counters = counters
     if not issubclass(model, GuardedModel):  # It declares a VersionField of its own.
         private.add_base(model, GuardedModel)
     if not private.is_historical(model):  # A data migration's update() stays plain.
-        private.extend_managers(model, _add_locking)
+        private.extend_managers(model, _with_locking)
     if version := version_field(model):
         if counters:
             setattr(model, version.attname, WatchedVersionAttribute(version))
@@ -106,16 +102,14 @@ class _ExtendedManager:
 
     def get_queryset(self, *args: Any, **kwargs: Any) -> Any:
         rows = super().get_queryset(*args, **kwargs)  # type: ignore[misc]
-        if not isinstance(rows, LockingQuerySet):
-            own = type(rows)
-            # Its own class comes first, so that its own methods win.
-            rows.__class__ = (
-                LockingQuerySet
-                if own is models.QuerySet
-                else private.combine(own, LockingQuerySet, named_after=own)
-            )
-            rebind_money_methods(rows)
-        return rows
+        if isinstance(rows, LockingQuerySet):
+            return rows
+        own = type(rows)
+        if own is models.QuerySet:
+            return rebind_money_methods(private.copy_as(LockingQuerySet, rows))
+        # Its own class comes first, so that its own methods win.
+        both = private.combine(own, LockingQuerySet, named_after=own)
+        return rebind_money_methods(private.copy_as(both, rows))
 
     def __eq__(self, other: object) -> bool:
         # Migrations compare it with the manager that was declared.
@@ -126,16 +120,17 @@ class _ExtendedManager:
     __hash__ = object.__hash__
 
 
-def _add_locking(manager: models.Manager[Any]) -> None:
-    """Give a manager the methods of ``LockingManager``, and keep all its own."""
+def _with_locking(manager: models.Manager[Any]) -> models.Manager[Any]:
+    """Return a copy of a manager that also has the methods of ``LockingManager``."""
     own = type(manager)
     if own is LockingManager or isinstance(manager, _ExtendedManager):
-        return
+        return manager
     if own is models.Manager:
-        manager.__class__ = LockingManager
-        return
-    ours = () if isinstance(manager, LockingManager) else (LockingManager,)
-    manager.__class__ = private.combine(_ExtendedManager, own, *ours, named_after=own)
+        return private.copy_as(LockingManager, manager)
+    bases: list[type] = [_ExtendedManager, own]
+    if not isinstance(manager, LockingManager):
+        bases.append(LockingManager)
+    return private.copy_as(private.combine(*bases, named_after=own), manager)
 
 
 def _add_objects(model: Any) -> None:
