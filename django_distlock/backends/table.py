@@ -153,6 +153,10 @@ class SQLiteConnection(SideConnection):
             self.raw.rollback()
         self.raw.close()
 
+    def disown(self) -> None:
+        # While it is open, SQLite believes that the child has the parent's file locks.
+        self.raw.close()
+
 
 class TableBackend(BaseBackend[LeaseState]):
     supports_push = False

@@ -188,6 +188,9 @@ class Psycopg2Connection(PostgreSQLConnection):
                 " those with a pool of their own do. Add an alias for the same database"
                 " with Django's ENGINE, and name it in DISTLOCK's LOCATION."
             )
+        # A tracer may have put a proxy around the connection, which psycopg2's own
+        # classes refuse. A cursor knows the real one, whose renewals are not traced.
+        self.raw = self.raw.cursor().connection
         self.cursor = self.driver.extensions.cursor(self.raw)
         super().prepare(io_timeout)
 
@@ -236,7 +239,8 @@ class Psycopg3Connection(PostgreSQLConnection):
         pq = self.driver.pq
         if result.status == pq.ExecStatus.FATAL_ERROR:
             code = result.error_field(pq.DiagnosticField.SQLSTATE)
-            raise StatementError(result.get_error_message(), code and code.decode())
+            message = result.error_message.decode(errors="replace")
+            raise StatementError(message.removeprefix("ERROR:"), code and code.decode())
         if result.status != pq.ExecStatus.TUPLES_OK:
             return [[result.command_tuples]]
         return [

@@ -104,8 +104,14 @@ class TransactionSession(AdvisorySession):
                 return None
             transaction.backend_state[backend] = cls(transaction, backend)
         session: TransactionSession = transaction.backend_state[backend]
-        # A signal handler may have interrupted a statement.
-        return None if session._status() == ACTIVE else session
+        return session if session._is_available() else None
+
+    def _is_available(self) -> bool:
+        """Return False in psycopg's pipeline mode, or in the middle of a statement."""
+        libpq = getattr(self.connection.connection, "pgconn", None)
+        if libpq and libpq.pipeline_status:
+            return False
+        return self._status() != ACTIVE  # A signal handler may have interrupted one.
 
     def _status(self) -> int:
         return int(self.connection.connection.info.transaction_status)
@@ -145,7 +151,7 @@ class TransactionSession(AdvisorySession):
     def _can_send(self) -> bool:
         on_its_thread = self._thread == threading.get_ident()
         ended = self.state is SessionState.ENDED
-        return on_its_thread and not ended and self._status() != ACTIVE
+        return on_its_thread and not ended and self._is_available()
 
     def unlock(self, locks: Sequence[ServerLock], io_timeout: float) -> None:
         run_raw(self.connection, select_each("pg_advisory_unlock", locks))
