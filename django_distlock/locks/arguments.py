@@ -13,9 +13,12 @@ import re
 import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
+from decimal import MAX_PREC, Context, Decimal
 from typing import Any
 
 from django.db.models import Model
+from django.utils.timezone import get_default_timezone
 
 from django_distlock.locks.sites import defining_site as defining_site
 from django_distlock.utils.durations import Duration, to_period, to_timeout
@@ -134,7 +137,25 @@ def _clean_label(label: object) -> str:
     return text
 
 
+def canonical(value: object) -> object:
+    """Return the one form that a value shares with all that are equal to it."""
+    if isinstance(value, enum.Enum) and isinstance(value, str | int):
+        return value.value
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(timezone.utc)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Decimal) and value.is_finite():
+        # A number that is too long for any name would take minutes to write out.
+        if value == value.to_integral_value() and value.adjusted() < MAX_NAME_LENGTH:
+            return int(value)
+        return value.normalize(Context(prec=MAX_PREC))
+    return value
+
+
 class _Filler(string.Formatter):
+    """Fills a template with each value as it was given."""
+
     def get_field(
         self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
@@ -145,14 +166,30 @@ class _Filler(string.Formatter):
             if isinstance(error, LookupError) and _variable(field_name) in kwargs:
                 raise UnfitValue(message) from error
             raise ValueError(message) from error
-        return _stable(value, field_name), key
+        return _stable(value, field_name, self.spell), key
+
+    def spell(self, value: object) -> object:
+        return value
+
+
+class _CanonicalFiller(_Filler):
+    """Fills a template so that equal values give one name."""
+
+    def spell(self, value: object) -> object:
+        return canonical(value)
+
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        if format_spec and isinstance(value, datetime) and value.tzinfo:
+            # A spec such as %Y-%m-%d asks for the project's own calendar.
+            value = value.astimezone(get_default_timezone())
+        return format(value, format_spec)
 
 
 def _variable(field: str) -> str:
     return re.split(r"[.\[]", field)[0]
 
 
-def _stable(value: object, field: str) -> object:
+def _stable(value: object, field: str, spell: Callable[[object], object]) -> object:
     """Return a value whose text is the same in every process, or refuse it."""
     if isinstance(value, Model):
         value = value.pk  # Its str() changes when it is edited.
@@ -161,17 +198,19 @@ def _stable(value: object, field: str) -> object:
             f"{{{field}}} is None, so unrelated callers would share one lock."
         )
     if isinstance(value, tuple | list):
-        return tuple(str(_stable(item, field)) for item in value)
+        return tuple(str(_stable(item, field, spell)) for item in value)
     if not isinstance(value, int | float) and type(value).__str__ is object.__str__:
         raise TypeError(
             f"{{{field}}} is a {type(value).__name__}, which has no stable text."
             f" Name one of its attributes, such as {{{field}.id}}."
         )
-    return value
+    return spell(value)
 
 
-def fill(template: str, values: Mapping[str, Any]) -> str:
-    return clean_name(_Filler().vformat(template, (), values))
+def fill(template: str, values: Mapping[str, Any], *, as_given: bool = False) -> str:
+    """Return a name. ``as_given`` is the spelling under which release 0.2 stored."""
+    formatter = _Filler() if as_given else _CanonicalFiller()
+    return clean_name(formatter.vformat(template, (), values))
 
 
 def placeholders(template: str) -> Iterator[str]:
@@ -182,7 +221,7 @@ def placeholders(template: str) -> Iterator[str]:
 
 
 def filler(
-    templates: Sequence[str], function: Callable[..., Any]
+    templates: Sequence[str], function: Callable[..., Any], *, as_given: bool = False
 ) -> Callable[..., dict[str, str]]:
     """Return a function from a call's arguments to ``{name: template}``."""
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -205,6 +244,6 @@ def filler(
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         values = bound.arguments[rest[0]] | bound.arguments if rest else bound.arguments
-        return {fill(template, values): template for template in templates}
+        return {fill(t, values, as_given=as_given): t for t in templates}
 
     return names
