@@ -1,4 +1,4 @@
-"""Hand-overs: to waiters that die, across shards, without pub/sub and in an upgrade."""
+"""Hand-overs: to waiters that die, across shards, and without pub/sub."""
 
 import asyncio
 import time
@@ -9,7 +9,6 @@ import pytest
 from django_distlock import held_locks, lock
 from django_distlock.locks import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
-from tests.support.released import released
 from tests.support.servers import eventually
 from tests.support.stores.redis import key_of, leftovers
 from tests.support.stores.redis_groups import ask
@@ -194,43 +193,3 @@ def test_a_free_name_is_listed_as_held_from_when_its_caller_got_it(store, compan
         assert not (company and is_free("b", shared=True))
         eventually(lambda: listed("b", "held")[0].held_since >= released_at)
         assert not is_free("b")
-
-
-OLD = """
-from django_distlock import lock
-
-say()
-for _ in range(2):
-    with lock("a") as held:
-        say(held.token)
-    say()
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.stores("redis", "redlock", "redis-cluster")
-def test_old_and_new_waiters_hand_over_promptly_and_tokens_outrun_the_clock(store):
-    future = time.time_ns() // 1000 + 3600 * 10**6
-    if store.name != "redis-cluster":
-        for server in store.servers:
-            ask(server, "SET", f"distlock:{store.prefix}:token", future)
-    with released(OLD) as old:
-        old.result()
-        with lock("a").acquire() as held:
-            tokens = [held.token]
-            old.resume()
-            await_waiters("a")
-            behind_a_waiter = in_thread(lock("a").acquire)
-            await_waiters("a", 2)
-        tokens.append(in_thread(old.result).result(10))
-        old.step()
-        with behind_a_waiter.result(10) as held:
-            tokens.append(held.token)
-        tokens.append(old.step())
-        behind_a_holder = in_thread(lock("a").acquire)
-        await_waiters("a")
-        old.step()
-        with behind_a_holder.result(10) as held:
-            tokens.append(held.token)
-    assert tokens == sorted(set(tokens))
-    assert is_free("a")

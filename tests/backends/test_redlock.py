@@ -45,7 +45,7 @@ def fastest_try():
 
 @each_fault
 def test_one_failed_server_neither_stops_nor_slows_it(store, fault):
-    from django_distlock.backends.redis.quorum import GRACE_IF_AGREED
+    from django_distlock.backends.redlock.quorum import GRACE_IF_AGREED
 
     more_than_a_socket_takes = [f"{n:01000}" for n in range(1000)]
     # Whoever waits for that server, or is not woken, waits for minutes.

@@ -112,7 +112,8 @@ class LoopConnection:
         if not self._attached:
             return
         asyncio.get_running_loop().call_later(CHECK_EVERY, self._check)
-        now, awaited = monotonic(), False
+        now = monotonic()
+        awaited = False
         for request, _ in self._pipeline.pending:
             if request.deadline < now and not self._progress:
                 self.usable = False
@@ -149,12 +150,12 @@ class LoopClient:
     def __init__(self, backend: BaseBackend[Any], servers: Servers) -> None:
         self._backend = backend
         self._servers = servers
-        self._connections: dict[
-            tuple[weakref.ref[Loop], RedisServer], LoopConnection
-        ] = {}
+        #: By a weak reference to the loop, and the server.
+        self._connections: dict[object, LoopConnection] = {}
 
     async def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
-        loop, deadline = asyncio.get_running_loop(), monotonic() + io_timeout
+        loop = asyncio.get_running_loop()
+        deadline = monotonic() + io_timeout
         server = self._servers.route(commands)
         outcome = None
         if server and (connection := self._connection(loop, server)):
@@ -176,11 +177,8 @@ class LoopClient:
 
         call = partial(self._call_blocking, commands, io_timeout, deadline)
         replies = await self._backend.workers.call(call, deadline)
-        if (
-            isinstance(outcome, Disconnected)
-            and server
-            and server is self._servers.route(commands)
-        ):
+        same_server = server is self._servers.route(commands)
+        if server and same_server and isinstance(outcome, Disconnected):
             return server.repeated(commands, replies, outcome.run_id)
         return replies
 

@@ -1,8 +1,8 @@
 """Connections to one Redis server, and the pool of them that threads share.
 
-redis-py opens a connection, with all that it knows of TLS and passwords. After that
-only hiredis stands between us and the socket. That halves the cost of a command, and
-keeps a cache's serializers, retries and timeouts out of it.
+Commands go through redis-py's ``Connection``, but not through its client or its pool.
+The client repeats a command without saying so, and the pool has a mutex that an
+interrupt could leave locked. Whatever fails here is an ``OSError``.
 """
 
 from __future__ import annotations
@@ -11,38 +11,37 @@ import re
 import ssl
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import hiredis
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import MovedError
 from redis.retry import Retry
-from redis.sentinel import SentinelManagedConnection
+from redis.sentinel import SentinelManagedConnection, SentinelManagedSSLConnection
 
-from django_distlock.backends.redis.script import SOURCE, Command, after_repeat, pack
-from django_distlock.compat.redis import socket_of
+from django_distlock.backends.redis.script import LOAD, Command, after_repeat, pack
+from django_distlock.compat.redis import ClusterParser, socket_of
 from django_distlock.utils.pool import Pool
 from django_distlock.utils.process import disown_socket
 
 #: Connections to a server for commands, however many threads there are.
 POOL_SIZE = 16
-#: How a Cluster says "not here" and "not now".
-REDIRECTS = ("MOVED ", "ASK ", "TRYAGAIN ")
 
-_HINTS = {
-    "ERR syntax error": "locks need Redis 7.0 or later, for SET with NX and GET",
-    "MOVED ": 'this is a Redis Cluster, which needs OPTIONS {"CLUSTER": True}',
-}
 #: What ties a connection to the redis-py pool that its settings came from.
 _POOL_BOUND = ("maint_notifications", "orig_", "connection_pool", "himport_")
+_WITHOUT_POOL: dict[type[Any], type[Any]] = {
+    SentinelManagedConnection: redis.Connection,
+    SentinelManagedSSLConnection: redis.SSLConnection,
+}
 _THIS_HOST = {"127.0.0.1": "localhost", "::1": "localhost"}
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_GREETING = [pack((b"INFO", b"server")), pack((b"SCRIPT", b"LOAD", SOURCE))]
-#: What hiredis gives for a reply that has not all arrived.
-_INCOMPLETE = object()
+#: A whole TLS record fits. What TLS kept back would not make the socket ready.
+_READ_SIZE = 16384
 
-Address = tuple[str, int]
+ErrorTypes = tuple[type[redis.ResponseError], ...]
 T = TypeVar("T")
 
 
@@ -55,10 +54,7 @@ class Endpoint:
 
     @classmethod
     def of_pool(cls, pool: redis.ConnectionPool) -> Endpoint:
-        kind: type[Any] = pool.connection_class
-        if issubclass(kind, SentinelManagedConnection):
-            secure = issubclass(kind, redis.SSLConnection)
-            kind = redis.SSLConnection if secure else redis.Connection
+        kind = _WITHOUT_POOL.get(pool.connection_class, pool.connection_class)
         given = pool.connection_kwargs
         options = {key: given[key] for key in given if not key.startswith(_POOL_BOUND)}
         return cls(kind, options)
@@ -70,6 +66,8 @@ class Endpoint:
         """Return the options for a connection that is prompt and never retries."""
         return self.options | {
             "protocol": 2,
+            "decode_responses": False,
+            "parser_class": ClusterParser,
             "socket_timeout": io_timeout,
             "socket_connect_timeout": io_timeout,
             "retry": Retry(NoBackoff(), 0),
@@ -78,11 +76,12 @@ class Endpoint:
 
     def without_password(self, message: str) -> str:
         """A server that does not know AUTH quotes the arguments in its error."""
-        secret = self.options.get("password")
-        return message.replace(f"'{secret}'", "'***'") if secret else message
+        if secret := self.options.get("password"):
+            return message.replace(f"'{secret}'", "'***'")
+        return message
 
     @property
-    def address(self) -> Address:
+    def address(self) -> tuple[str, int]:
         host = self.options.get("host", "localhost")
         return host, int(self.options.get("port", 6379))
 
@@ -100,29 +99,20 @@ class Endpoint:
         if "path" in self.options:
             return f"unix://{self.options['path']}?db={self.db}"
         host, port = self.address
+        if ":" in host:
+            host = f"[{host}]"
         secure = issubclass(self.connection_class, redis.SSLConnection)
-        host = f"[{host}]" if ":" in host else host
         return f"{'rediss' if secure else 'redis'}://{host}:{port}/{self.db}"
 
 
 class ErrorReply(OSError):
     """The server answered a command with an error."""
 
-    @property
-    def text(self) -> str:
-        return str(self.args[0])
-
-    def __str__(self) -> str:
-        for start, hint in _HINTS.items():
-            if self.text.startswith(start):
-                return f"{hint} ({self.text})"
-        return self.text
-
 
 class Disconnected(Exception):
     """The connection broke, perhaps after the server had run the commands.
 
-    It is no ``OSError``, so that the pool leaves the second try to the caller.
+    It is no ``OSError``, so that the pool leaves the second try to ``RedisServer``.
     """
 
     def __init__(self, run_id: bytes | None, cause: BaseException) -> None:
@@ -130,138 +120,118 @@ class Disconnected(Exception):
         self.run_id = run_id
 
 
-def info_field(info: object, name: bytes) -> bytes | None:
-    """Return one value from the reply to INFO, which may be an error."""
-    pattern = b"^%b:(.*)\r$" % name
-    found = isinstance(info, bytes) and re.search(pattern, info, re.MULTILINE)
+def _explain(error: redis.ResponseError) -> str:
+    if isinstance(error, MovedError):
+        return 'this is a Redis Cluster, which needs OPTIONS {"CLUSTER": True}'
+    if str(error) == "syntax error":
+        return "locks need Redis 7.0 or later, for SET with NX and GET (syntax error)"
+    return str(error)
+
+
+def info_field(info: bytes, name: bytes) -> bytes | None:
+    """Return one value from the reply to INFO."""
+    found = re.search(b"^%b:(.*)\r$" % name, info, re.MULTILINE)
     return found[1] if found else None
 
 
 class RedisConnection:
-    """One socket. After any exception it is of no more use, as replies may be due."""
+    """A redis-py connection. After an exception, replies may be due: close it."""
 
     #: Tells this run of the server from any other, unless INFO is forbidden.
     run_id: bytes | None = None
-    #: The starts of the error replies that ``ask()`` returns rather than raises.
-    _expected: tuple[str, ...] = ()
+    #: The error replies that ``ask()`` returns rather than raises.
+    expected: ErrorTypes = ()
 
     def __init__(self, endpoint: Endpoint, io_timeout: float) -> None:
-        self._connection = endpoint.connection_class(**endpoint.arguments(io_timeout))
+        self._redis = endpoint.connection_class(**endpoint.arguments(io_timeout))
         try:
-            self._connection.connect()
+            self._redis.connect()
+        except redis.TimeoutError as error:
+            raise TimeoutError(str(error)) from None
         except redis.RedisError as error:
-            late = isinstance(error, redis.TimeoutError)
-            kind = TimeoutError if late else ConnectionError
-            raise kind(endpoint.without_password(str(error))) from None
-        self._socket = socket_of(self._connection)
-        # Its stubs lack the bytearray that feed() takes.
-        self._reader: Any = hiredis.Reader(
-            protocolError=ConnectionError,
-            replyError=ErrorReply,
-            notEnoughData=_INCOMPLETE,
-        )
-        # A whole TLS record fits. What TLS kept back would not make the socket ready.
-        self._buffer = bytearray(16384)
-        self._io_timeout = io_timeout
-        self.fd = self._socket.fileno()
-
-    def load_script(self, expected: tuple[str, ...]) -> None:
-        """A server that forgets it fails a call, which leads to a new connection."""
-        self._expected = ("",)  # Any error, since INFO may be forbidden.
-        info, loaded = self.ask(_GREETING, self._io_timeout)
-        if isinstance(loaded, ErrorReply):
-            self.close()
-            raise loaded
-        self.run_id, self._expected = info_field(info, b"run_id"), expected
-
-    def set_timeout(self, seconds: float) -> None:
-        """With 0, the connection never blocks."""
-        self._socket.settimeout(seconds)
-        self._io_timeout = seconds
+            raise ConnectionError(endpoint.without_password(str(error))) from None
+        self.socket = socket_of(self._redis)
+        self.fd = self.socket.fileno()
 
     def ask(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
         """Send commands in one write, and wait for their replies."""
-        if io_timeout != self._io_timeout:
-            self.set_timeout(io_timeout)
-        try:
-            self._socket.sendall(b"".join(commands))
-            replies = self._receive()
-            while len(replies) < len(commands):
-                replies += self._receive()
-            for reply in replies:
-                failed = type(reply) is ErrorReply
-                if failed and not reply.text.startswith(self._expected):
-                    raise reply
-        except BaseException as error:
-            self.close()
-            answered_or_silent = isinstance(error, ErrorReply | TimeoutError)
-            if isinstance(error, OSError) and not answered_or_silent:
-                raise Disconnected(self.run_id, error) from error
-            raise
-        return replies
-
-    def _receive(self) -> list[Any]:
-        """Read from the socket once, and return the replies that this completes."""
-        if not (size := self._socket.recv_into(self._buffer)):
-            raise ConnectionResetError("the server closed the connection")
-        self._reader.feed(self._buffer, 0, size)
+        if self.socket.gettimeout() != io_timeout:
+            self.socket.settimeout(io_timeout)
         replies = []
-        while (reply := self._reader.gets()) is not _INCOMPLETE:
-            replies.append(reply)
+        try:
+            self._redis.send_packed_command([b"".join(commands)], check_health=False)
+            for _ in commands:
+                try:
+                    replies.append(self._redis.read_response())
+                except self.expected as error:
+                    replies.append(error)
+        except redis.ResponseError as error:
+            raise ErrorReply(_explain(error)) from None
+        except redis.TimeoutError:
+            raise TimeoutError("timed out") from None
+        except redis.RedisError as error:
+            raise Disconnected(self.run_id, error) from None
         return replies
 
-    def write_some(self, data: bytes) -> bytes:
-        """Send what the socket takes without blocking, and return the rest."""
+    def messages(self) -> Iterator[bytes]:
+        """Yield what has been published on its channel, without waiting for more."""
         try:
-            while data:
-                data = data[self._socket.send(data) :]
-        except _WOULD_BLOCK:
-            pass
-        return data
-
-    def read_some(self) -> list[Any]:
-        """Return the replies that have arrived, errors too, without blocking."""
-        try:
-            return self._receive()
-        except _WOULD_BLOCK:
-            return []
+            while self._redis.can_read():
+                # Once disconnected, redis-py would reconnect without the subscription.
+                yield self._redis.read_response(disconnect_on_error=False)[-1]
+        except redis.RedisError as error:
+            raise ConnectionError(str(error)) from None
 
     def close(self) -> None:
-        self._connection.disconnect()
+        self._redis.disconnect()
 
     def disown(self) -> None:
-        if self._socket.fileno() >= 0:
+        if self.socket.fileno() >= 0:
             disown_socket(self.fd)
 
 
 class Pipeline(Generic[T]):
-    """A connection that never blocks, and may have many requests under way.
+    """A connection's socket, for those who cannot block: event loops and Redlock.
 
     Redis answers in order, so each reply belongs to the oldest request that lacks one.
     """
 
     def __init__(self, connection: RedisConnection) -> None:
-        connection.set_timeout(0)
+        connection.socket.setblocking(False)
         self.connection = connection
         #: What stands for each unanswered request, and how many replies it gets.
         self.pending: deque[tuple[T, int]] = deque()
         #: What the socket has not taken yet. Call ``flush()`` once it is writable.
         self.unsent = b""
+        self._reader: Any = hiredis.Reader(ConnectionError, ErrorReply)
         self._replies: list[Any] = []
 
     def send(self, request: T, commands: Sequence[Command]) -> None:
         self.pending.append((request, len(commands)))
-        self.unsent = self.connection.write_some(self.unsent + b"".join(commands))
+        self.unsent += b"".join(commands)
+        self.flush()
 
     def flush(self) -> None:
-        self.unsent = self.connection.write_some(self.unsent)
+        try:
+            while self.unsent:
+                sent = self.connection.socket.send(self.unsent)
+                self.unsent = self.unsent[sent:]
+        except _WOULD_BLOCK:
+            pass
 
     def receive(self) -> Iterator[tuple[T, list[Any]]]:
         """Yield the requests that are now answered in full, with their replies.
 
         Each stays pending until it has been dealt with, so an error cannot lose it.
         """
-        for reply in self.connection.read_some():
+        try:
+            data = self.connection.socket.recv(_READ_SIZE)
+        except _WOULD_BLOCK:
+            return
+        if not data:
+            raise ConnectionResetError("the server closed the connection")
+        self._reader.feed(data)
+        while (reply := self._reader.gets()) is not False:
             if not self.pending:
                 raise ConnectionError(f"the server said, unasked: {reply}")
             self._replies.append(reply)
@@ -273,12 +243,9 @@ class Pipeline(Generic[T]):
 
 
 class RedisServer:
-    """One server, and a pool of connections to it. Whatever fails is an ``OSError``.
+    """One server, and a pool of connections to it."""
 
-    On its own, it is the simplest case of ``discovery.Servers``.
-    """
-
-    def __init__(self, endpoint: Endpoint, expected: tuple[str, ...] = ()) -> None:
+    def __init__(self, endpoint: Endpoint, expected: ErrorTypes = ()) -> None:
         self.endpoint = endpoint
         self.endpoints = [endpoint]
         self.pool = Pool(self.connect, POOL_SIZE)
@@ -291,11 +258,17 @@ class RedisServer:
 
     def connect(self, io_timeout: float) -> RedisConnection:
         connection = RedisConnection(self.endpoint, io_timeout)
-        connection.load_script(self._expected)
+        # If the server forgets the script, a call fails and is tried on a new one.
+        connection.ask([LOAD], io_timeout)
+        with suppress(ErrorReply):  # An ACL may forbid it.
+            (info,) = connection.ask([pack((b"INFO", b"server"))], io_timeout)
+            connection.run_id = info_field(info, b"run_id")
+        connection.expected = self._expected
         self.run_id = connection.run_id
         return connection
 
     def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
+        """Send commands that are safe to repeat, and return their replies."""
         try:
             return self.pool.use(RedisConnection.ask, commands, io_timeout)
         except Disconnected as first:
@@ -310,17 +283,19 @@ class RedisServer:
         self, commands: Sequence[Command], replies: list[Any], run_id: bytes | None
     ) -> list[Any]:
         """Correct the replies to commands that were first sent to ``run_id``."""
-        same_server = run_id and run_id == self.run_id
-        return after_repeat(commands, replies) if same_server else replies
+        if run_id and run_id == self.run_id:
+            return after_repeat(commands, replies)
+        return replies
 
-    def route(self, commands: Sequence[Command]) -> RedisServer:
+    def route(self, commands: Sequence[Command]) -> RedisServer | None:
+        """Return the one server that these commands are for, if that is known."""
         return self
 
     def primaries(self, io_timeout: float) -> list[RedisServer]:
         return [self]
 
     def watch(self, *, failed: bool = False) -> None:
-        pass
+        """Look for a new primary in the background. One server has none."""
 
     def close_idle(self, keep: int = 0) -> None:
         self.pool.close_idle(keep)

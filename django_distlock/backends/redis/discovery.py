@@ -1,32 +1,26 @@
 """Sentinel and Cluster: servers whose primaries change, and have to be asked for.
 
-redis-py does the asking, and the commands then go over our own connections. It asks on
-a thread of its own, where no caller's interrupt or signal handler can meet its
-mutexes, and where the caller can stop waiting for it at any time.
+redis-py finds the primaries. It does so on a thread of its own, where no caller's
+interrupt can meet its mutexes, and for which a caller can stop waiting at any time.
+Both classes can stand in for a ``RedisServer``.
 """
 
 from __future__ import annotations
 
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import Any, Protocol
+from threading import Thread
+from typing import Any
 
 import redis
+from redis import exceptions
 from redis.cluster import ClusterNode, NodesManager
 from redis.crc import key_slot
-from redis.exceptions import RedisClusterException, SlotNotCoveredError
 
-from django_distlock.backends.redis.connection import (
-    REDIRECTS,
-    Address,
-    Endpoint,
-    ErrorReply,
-    RedisServer,
-)
+from django_distlock.backends.redis.connection import Endpoint, RedisServer
 from django_distlock.backends.redis.script import PING, TAGS, Command, pack, tag_of
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import backoff
@@ -35,28 +29,8 @@ from django_distlock.utils.waiting import backoff
 DISCOVERY_TIMEOUT = 0.3
 #: Seconds between questions to a sentinel while locks are in use.
 WATCH_EVERY = 1.0
-
-
-class Servers(Protocol):
-    """One server, or several that share the keys. Whatever fails is an ``OSError``."""
-
-    #: Where it was configured to be.
-    endpoints: list[Endpoint]
-
-    def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
-        """Send commands that are safe to repeat, and return their replies."""
-
-    def route(self, commands: Sequence[Command]) -> RedisServer | None:
-        """Return the one server that these commands are for, if that is known."""
-
-    def primaries(self, io_timeout: float) -> list[RedisServer]: ...
-
-    def watch(self, *, failed: bool = False) -> None:
-        """Look for a new primary in the background, if one is due or has failed."""
-
-    def close_idle(self, keep: int = 0) -> None: ...
-
-    def disown(self) -> None: ...
+#: How a Cluster says "not here" and "not now". ``MovedError`` is an ``AskError``.
+REDIRECTS = (exceptions.AskError, exceptions.TryAgainError)
 
 
 def _time_left(deadline: float, io_timeout: float) -> float:
@@ -64,20 +38,14 @@ def _time_left(deadline: float, io_timeout: float) -> float:
     return max(deadline - monotonic(), io_timeout / 8)
 
 
-def _no_primary(problem: str) -> OSError:
-    problem = problem or "no server has the lock's slot"
-    return ConnectionError(f"no primary was found ({problem})")
-
-
 class DiscoveredServers(ABC):
     """What Sentinel and Cluster have in common."""
 
-    def __init__(self, template: Endpoint, expected: tuple[str, ...] = ()) -> None:
-        #: The password, database and TLS settings of every data server.
-        self._template = template
-        self._expected = expected
-        self._servers: dict[Address, RedisServer] = {}
-        self._discovery: threading.Thread | None = None
+    def __init__(self, endpoints: list[Endpoint]) -> None:
+        #: As configured. The first has the login and TLS settings of every primary.
+        self.endpoints = endpoints
+        self._servers: dict[tuple[str, int], RedisServer] = {}
+        self._discovery: Thread | None = None
         #: Why the last discovery failed, if it did.
         self._problem = ""
 
@@ -88,52 +56,42 @@ class DiscoveredServers(ABC):
     @abstractmethod
     def _primary_for(self, command: Command) -> RedisServer | None: ...
 
-    def _server(self, host: str, port: int) -> RedisServer:
-        if known := self._servers.get((host, port)):
-            return known
-        endpoint = self._template.having({"host": host, "port": port})
-        new = RedisServer(endpoint, self._expected)
-        return self._servers.setdefault((host, port), new)
+    def _server(self, host: str, port: int, expected: Any = ()) -> RedisServer:
+        endpoint = self.endpoints[0].having({"host": host, "port": port})
+        return self._servers.setdefault((host, port), RedisServer(endpoint, expected))
+
+    def _try_to_discover(self) -> None:
+        try:
+            self._discover()
+            self._problem = ""
+        except (OSError, redis.RedisError, exceptions.RedisClusterException) as error:
+            self._problem = self.endpoints[0].without_password(str(error))
 
     def _refresh(self, seconds: float) -> str:
-        """Start a discovery unless one is under way, and wait a while for it.
-
-        Return what went wrong, if anything did.
-        """
-
-        def discover() -> None:
-            try:
-                self._discover()
-                self._problem = ""
-            except (OSError, redis.RedisError, RedisClusterException) as error:
-                self._problem = self._template.without_password(str(error))
-
+        """Wait a while for a discovery, and return what went wrong, if anything."""
         thread = self._discovery
         if not (thread and thread.is_alive()):
-            thread = threading.Thread(target=discover, name="distlock-redis-discovery")
-            thread.daemon = True
+            name = "distlock-redis-discovery"
+            thread = Thread(target=self._try_to_discover, name=name, daemon=True)
             thread.start()
             self._discovery = thread
         thread.join(seconds)
         return "timed out" if thread.is_alive() else self._problem
 
-    def _call_primary(
-        self, commands: Sequence[Command], io_timeout: float
-    ) -> list[Any]:
-        """Call the commands' primary and, if that fails, any successor."""
+    def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
+        """Call the first command's primary and, if that fails, any successor."""
         deadline = monotonic() + io_timeout
-        if (server := self._primary_for(commands[0])) is None:
+        if not (server := self._primary_for(commands[0])):
             problem = self._refresh(io_timeout)
-            if (server := self._primary_for(commands[0])) is None:
+            if not (server := self._primary_for(commands[0])):
                 raise _no_primary(problem)
             io_timeout = _time_left(deadline, io_timeout)
         try:
             return server.call(commands, io_timeout)
         except OSError:
             self._refresh(_time_left(deadline, io_timeout))
-            if (
-                successor := self._primary_for(commands[0])
-            ) is None or successor is server:
+            successor = self._primary_for(commands[0])
+            if successor is None or successor is server:
                 raise
         server.close_idle()
         return successor.call(commands, _time_left(deadline, io_timeout))
@@ -147,14 +105,17 @@ class DiscoveredServers(ABC):
             server.disown()
 
 
+def _no_primary(problem: str) -> OSError:
+    problem = problem or "no server has the lock's slot"
+    return ConnectionError(f"no primary was found ({problem})")
+
+
 class _SentinelClient(redis.Redis):
     """A client of one sentinel. redis-py puts its ``repr()`` into error messages."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        pool = redis.ConnectionPool(
-            connection_class=endpoint.connection_class,
-            **endpoint.arguments(DISCOVERY_TIMEOUT),
-        )
+        arguments = endpoint.arguments(DISCOVERY_TIMEOUT)
+        pool = redis.ConnectionPool(endpoint.connection_class, **arguments)
         super().__init__(connection_pool=pool)
         self.endpoint = endpoint
 
@@ -165,11 +126,8 @@ class _SentinelClient(redis.Redis):
 class SentinelServers(DiscoveredServers):
     """One primary, whose address the sentinels know."""
 
-    def __init__(
-        self, service: str, template: Endpoint, sentinels: list[Endpoint]
-    ) -> None:
-        super().__init__(template)
-        self.endpoints = [template]
+    def __init__(self, service: str, login: Endpoint, sentinels: list[Endpoint]):
+        super().__init__([login])
         self._service = service
         self._clients = [_SentinelClient(sentinel) for sentinel in sentinels]
         self._sentinel: Any = redis.Sentinel([])
@@ -180,24 +138,17 @@ class SentinelServers(DiscoveredServers):
         self._stale = False
 
     def __str__(self) -> str:
-        addresses = ", ".join(map(repr, self._clients))
-        return f"{self._service}/{self._template.db} through Sentinel at {addresses}"
+        service = f"{self._service}/{self.endpoints[0].db}"
+        return f"{service} through Sentinel at {', '.join(map(repr, self._clients))}"
 
     def _discover(self) -> None:
         try:
-            host, port = self._sentinel.discover_master(self._service)
+            self._primary = self._server(*self._sentinel.discover_master(self._service))
         except redis.RedisError as error:
             reason = str(error)
             for client in self._clients:
                 reason = client.endpoint.without_password(reason)
             raise ConnectionError(reason) from None
-        self._primary = self._server(host, port)
-
-    def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
-        if self._stale:
-            self._refresh(io_timeout / 8)
-            self._stale = False
-        return self._call_primary(commands, io_timeout)
 
     def _primary_for(self, command: Command) -> RedisServer | None:
         return self._primary
@@ -205,9 +156,16 @@ class SentinelServers(DiscoveredServers):
     def route(self, commands: Sequence[Command]) -> RedisServer | None:
         return None if self._stale else self._primary
 
+    def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
+        if self._stale:
+            self._refresh(io_timeout / 8)
+            self._stale = False
+        return super().call(commands, io_timeout)
+
     def primaries(self, io_timeout: float) -> list[RedisServer]:
         self.call([PING], io_timeout)
-        return [self._primary] if self._primary else []
+        assert self._primary
+        return [self._primary]
 
     def watch(self, *, failed: bool = False) -> None:
         # A replaced primary goes on taking writes until Sentinel gets round to it.
@@ -226,33 +184,29 @@ class ClusterServers(DiscoveredServers):
     """Several primaries, each of which has the slots of some hash tags."""
 
     def __init__(self, seeds: list[Endpoint]) -> None:
-        super().__init__(seeds[0], REDIRECTS)
-        self.endpoints = seeds
+        super().__init__(seeds)
         #: The nodes that the last discovery found, which outlive the seeds.
-        self._known: list[Address] = []
+        self._known: list[tuple[str, int]] = []
         self._by_tag: dict[bytes, RedisServer] = {}
 
     def __str__(self) -> str:
         return f"the cluster at {', '.join(map(str, self.endpoints))}"
 
     def _discover(self) -> None:
-        addresses = dict.fromkeys([*self._known, *(s.address for s in self.endpoints)])
+        addresses = dict.fromkeys(self._known + [s.address for s in self.endpoints])
+        arguments = self.endpoints[0].arguments(DISCOVERY_TIMEOUT)
         cluster = NodesManager(
             [ClusterNode(*address) for address in addresses],  # type: ignore[no-untyped-call]
             from_url=True,  # So that the arguments are a connection's, as ours are.
-            connection_class=self._template.connection_class,
-            **{
-                name: value
-                for name, value in self._template.arguments(DISCOVERY_TIMEOUT).items()
-                if name not in {"host", "port"}
-            },
+            connection_class=self.endpoints[0].connection_class,
+            **{key: arguments[key] for key in arguments.keys() - {"host", "port"}},
         )
         by_tag = {}
         with closing(cluster):
             for tag in (b"{%d}" % number for number in range(TAGS)):
-                with suppress(SlotNotCoveredError):
+                with suppress(exceptions.SlotNotCoveredError):
                     node = cluster.get_node_from_slot(key_slot(tag))
-                    by_tag[tag] = self._server(node.host, node.port)
+                    by_tag[tag] = self._server(node.host, node.port, REDIRECTS)
             self._known = [(n.host, n.port) for n in cluster.nodes_cache.values()]
         self._by_tag = by_tag
 
@@ -272,50 +226,53 @@ class ClusterServers(DiscoveredServers):
             self._refresh(0)
 
     def call(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
-        deadline, gaps = monotonic() + io_timeout, backoff(0.002, 0.1)
+        deadline = monotonic() + io_timeout
         if not self._by_tag:
             self.primaries(io_timeout)
-        replies: list[Any] = [None] * len(commands)
-        pending = list(range(len(commands)))
+        replies: dict[Command, Any] = {}
+        pending = commands
+        gaps = backoff(0.002, 0.1)
         while True:
-            shards, outage = defaultdict(list), None
-            for index in pending:
-                shards[self._primary_for(commands[index])].append(index)
-            for indexes in shards.values():
-                batch = [commands[index] for index in indexes]
-                try:
-                    answers = self._call_shard(batch, _time_left(deadline, io_timeout))
-                except OSError as error:
-                    outage = error  # The other shards still get their releases.
-                    continue
-                for index, answer in zip(indexes, answers, strict=True):
-                    replies[index] = answer
-            if outage:
-                raise outage
-            pending = [i for i in pending if isinstance(replies[i], ErrorReply)]
+            replies |= self._call_shards(pending, deadline, io_timeout)
+            pending = [c for c in pending if isinstance(replies[c], REDIRECTS)]
             if not pending:
-                return replies
+                return [replies[command] for command in commands]
             if monotonic() > deadline:
-                refusal = replies[pending[0]].text
+                refusal = replies[pending[0]]
                 raise TimeoutError(f"a slot is still being moved ({refusal})")
             time.sleep(next(gaps))
 
-    def _call_shard(self, commands: list[Command], io_timeout: float) -> list[Any]:
-        """Return the replies, with an ``ErrorReply`` for each to be sent again."""
-        deadline = monotonic() + io_timeout
-        replies = self._call_primary(commands, io_timeout)
-        for index, (command, reply) in enumerate(zip(commands, replies, strict=True)):
-            if not isinstance(reply, ErrorReply) or "TRYAGAIN" in reply.text:
-                continue
-            kind, _, address = reply.text.split()
-            host, _, port = address.rpartition(":")
-            # An empty host means "the one that you reached me at".
-            asked = self._primary_for(command)
-            host = host or (asked.endpoint if asked else self._template).address[0]
-            target = self._server(host, int(port))
-            if kind == "ASK":
-                left = _time_left(deadline, io_timeout)
-                replies[index] = target.call([pack((b"ASKING",)), command], left)[1]
-            else:
-                self._by_tag[tag_of(command)] = target
+    def _call_shards(
+        self, commands: Sequence[Command], deadline: float, io_timeout: float
+    ) -> dict[Command, Any]:
+        """Send each command to its primary, and follow any redirect once."""
+        shards = defaultdict(list)
+        for command in commands:
+            shards[self._primary_for(command)].append(command)
+        replies = {}
+        outage = None
+        for batch in shards.values():
+            try:
+                answers = super().call(batch, _time_left(deadline, io_timeout))
+                for command, reply in zip(batch, answers, strict=True):
+                    left = _time_left(deadline, io_timeout)
+                    replies[command] = self._follow(command, reply, left)
+            except OSError as error:
+                outage = error  # The other shards still get their releases.
+        if outage:
+            raise outage
         return replies
+
+    def _follow(self, command: Command, reply: Any, io_timeout: float) -> Any:
+        if not isinstance(reply, exceptions.AskError):
+            return reply
+        # An empty host means "the one that you reached me at".
+        asked = self._primary_for(command) or RedisServer(self.endpoints[0])
+        host = reply.host or asked.endpoint.address[0]
+        target = self._server(host, reply.port, REDIRECTS)
+        if isinstance(reply, exceptions.MovedError):
+            self._by_tag[tag_of(command)] = target
+        return target.call([pack((b"ASKING",)), command], io_timeout)[1]
+
+
+Servers = RedisServer | SentinelServers | ClusterServers

@@ -6,11 +6,10 @@
 --   Q  sorted set  the waiters' ids, by ticket
 --   E  sorted set  all ids, by expiry in milliseconds on the server's clock
 --   N  hash        id        the claim's note
---                  "@" + id  there while it waits; empty but for version 0.1
+--                  "@" + id  there, and empty, while it waits
 --                  ">" + id  a waiter's channel, or when a holder got the lock
 --                  "poll"    until when waiters cannot count on being told
 -- A note starts with its id and its limit (0 if shared), each ended by a zero byte.
--- Processes of version 0.1 run their own script on these keys during an upgrade.
 --
 -- ARGV is an action and its arguments. Answers: 0 gone, 1 held, and for a waiter,
 -- minus the milliseconds after which it should ask again.
@@ -68,14 +67,9 @@ local function subscribed(channel)
   return (redis.pcall("PUBSUB", "NUMSUB", channel)[2] or 0) > 0
 end
 
--- For when a hand-over may go unannounced: version 0.1 does not publish.
-local function make_waiters_poll()
-  call("HSET", notes, "poll", now + 5000)
-end
-
 local function publish(channel, message)
   if type(redis.pcall("PUBLISH", channel, message)) == "table" then
-    make_waiters_poll()
+    call("HSET", notes, "poll", now + 5000) -- This user may not publish.
   end
 end
 
@@ -85,8 +79,7 @@ local function advance()
   while true do
     local first = call("ZRANGE", queue, "0", "0")[1]
     if not first then break end
-    local note, list, channel =
-      unpack(call("HMGET", notes, first, "@" .. first, ">" .. first))
+    local note, channel = unpack(call("HMGET", notes, first, ">" .. first))
     local limit = note and tonumber(string.match(note, "%z(%d+)"))
     local kind = limit == 0 and SHARED or COUNTED
     local room = kind == state and (limit == 0 or holders < (limit or 0))
@@ -107,14 +100,7 @@ local function advance()
         state = kind
         call("SET", lock, kind, "KEEPTTL")
       end
-      if listens then
-        publish(channel, first)
-      elseif list and list ~= "" then
-        -- A waiter of version 0.1 blocks on a list. That key cannot be declared.
-        redis.pcall("RPUSH", list, first)
-        redis.pcall("PEXPIREAT", list, expiry("-1"))
-        make_waiters_poll()
-      end
+      if listens then publish(channel, first) end
     else
       break
     end
@@ -145,8 +131,6 @@ local function sleep(waited, heard)
   local longest = expiry("0") - now -- Nobody is told when a lease runs out.
   if not heard or (call("HGET", notes, "poll") or 0) - now > 0 then
     longest = math.min(longest, 250, math.max(5 * place, waited / 50))
-  elseif place == 1 then -- The holder may be of version 0.1.
-    longest = math.min(longest, math.max(250, waited))
   end
   return math.max(math.floor(longest), 1)
 end
@@ -156,9 +140,6 @@ local function renew(lease, channel, waited)
   local heard = channel == "" or subscribed(channel)
   if waits(id) then
     call("HSET", notes, ">" .. id, heard and channel or "")
-  elseif not tonumber(call("HGET", notes, ">" .. id) or 0) then
-    call("HSET", notes, ">" .. id, now) -- Version 0.1 has handed it the lock.
-    make_waiters_poll()
   end
   call("ZADD", expiries, now + lease, id)
   local last = expiry("-1")
@@ -200,8 +181,7 @@ if action == "claim" then
   drop_expired()
   if earlier then remove(earlier) end
   if standing() == 0 then
-    local last, highest = unpack(call("ZRANGE", queue, -1, -1, "WITHSCORES"))
-    if last and call("HSTRLEN", notes, "@" .. last) > 0 then make_waiters_poll() end
+    local highest = call("ZRANGE", queue, -1, -1, "WITHSCORES")[2]
     call("ZADD", queue, ticket or (highest or 0) + 1, id)
     call("HSET", notes, id, note, "@" .. id, "")
   elseif ticket then
@@ -240,7 +220,7 @@ for _, claim in ipairs(call("ZDIFF", 2, expiries, queue)) do
   local note, waiting, since =
     unpack(call("HMGET", notes, claim, "@" .. claim, ">" .. claim))
   if note and not waiting then
-    holders[#holders + 1] = { note, since and (tonumber(since) or tonumber(now)) or 0 }
+    holders[#holders + 1] = { note, tonumber(since or 0) or 0 }
   end
 end
 for _, claim in ipairs(id == "holders" and {} or call("ZRANGE", queue, 0, -1)) do

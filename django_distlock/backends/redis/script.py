@@ -30,7 +30,9 @@ SHA = hashlib.sha1(SOURCE, usedforsecurity=False).hexdigest().encode()
 TAGS = 64
 
 #: The script's answers. A waiter's is minus the milliseconds until it should ask again.
-GONE, HELD, HAS_QUEUE = 0, 1, 2
+GONE = 0
+HELD = 1
+HAS_QUEUE = 2
 #: What a lock's key holds once an exclusive holder has company.
 COUNTED = b"*c"
 
@@ -38,24 +40,13 @@ COUNTED = b"*c"
 Command = bytes
 pack: Callable[[Any], Command] = hiredis.pack_command
 PING = pack((b"PING",))
+LOAD = pack((b"SCRIPT", b"LOAD", SOURCE))
 
 
 class ReleaseCommand(Command):
     """The one kind of command whose answer differs if it is run a second time."""
 
     __slots__ = ()
-
-
-def _template(*words: bytes | None) -> bytes:
-    """Pack a command but for each ``None``, which takes a length and bytes by ``%``.
-
-    The two commands of a free lock are made in a third of the time this way.
-    """
-    packed = (b"%d\r\n%b" if w is None else b"%d\r\n%b" % (len(w), w) for w in words)
-    return b"*%d\r\n$%b\r\n" % (len(words), b"\r\n$".join(packed))
-
-
-_RELEASE_ALONE = _template(b"EVALSHA", SHA, b"1", None, b"release", None)
 
 
 def run(key: bytes, *arguments: bytes | str | int) -> Command:
@@ -73,8 +64,7 @@ def release(key: bytes, claim_id: str | bytes) -> ReleaseCommand:
 
 def release_alone(key: bytes, claim_id: str) -> ReleaseCommand:
     """Return a quicker release, which only answers ``HAS_QUEUE`` if there is one."""
-    id_ = claim_id.encode()
-    return ReleaseCommand(_RELEASE_ALONE % (len(key), key, len(id_), id_))
+    return ReleaseCommand(pack((b"EVALSHA", SHA, b"1", key, b"release", claim_id)))
 
 
 def count_up(counter: bytes, at_least: int = 0) -> Command:
@@ -101,7 +91,7 @@ def after_repeat(commands: Sequence[Command], replies: list[Any]) -> list[Any]:
     ]
 
 
-def record_of(note: bytes, backend: str, granted: int | None) -> LockRecord:
+def record_of(backend: str, note: bytes, granted: int | None) -> LockRecord:
     """Read a note from a listing, with a holder's time or, for a waiter, ``None``."""
     record = read_note(note, backend, held=granted is not None)
     if not granted:
@@ -119,8 +109,6 @@ class Commands:
         self.root = f"distlock:{quote(prefix.encode(*ENCODING), safe='')}:".encode()
         self._tagged = [b"%b{%d}:" % (self.root, tag) for tag in range(TAGS)]
         self._lease = b"%d" % math.ceil(lease * 1000)
-        # With GET, a repeat after a lost reply finds its own note.
-        self._set = _template(b"SET", None, None, b"NX", b"GET", b"PX", self._lease)
 
     def key(self, name: str) -> bytes:
         """Return ``distlock:<prefix>:{<tag>}:<name>:L``."""
@@ -129,12 +117,15 @@ class Commands:
 
     def counter(self, beside: bytes | None = None) -> bytes:
         """Return the key of the token counter: the only one, or a lock's tag's."""
-        return (beside[: beside.index(b"}") + 2] if beside else self.root) + b"token"
+        if beside:
+            return self.root + tag_of(beside) + b":token"
+        return self.root + b"token"
 
     def take(self, claim: Claim[Any], key: bytes, id_: str, note: bytes) -> Command:
         """Ask without queueing. ``None``, ``HELD`` and ``note`` all mean yes."""
         if claim.limit == 1 and not claim.shared:
-            return self._set % (len(key), key, len(note), note)
+            # With GET, a repeat after a lost reply finds its own note.
+            return pack((b"SET", key, note, b"NX", b"GET", b"PX", self._lease))
         return self.queue(key, id_, note)
 
     def queue(

@@ -6,7 +6,7 @@ No error repeats a setting, since a mistyped one may hold a password anywhere.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +16,7 @@ from django.conf import settings
 from django.core import checks
 from django.core.cache import caches
 
+from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.redis.connection import (
     Endpoint,
     ErrorReply,
@@ -33,6 +34,8 @@ from django_distlock.conf import BackendConfig, split_location
 
 SCHEMES = ("redis://", "rediss://", "unix://")
 
+Messages = Iterator[checks.CheckMessage]
+
 
 def parse_url(url: object) -> Endpoint:
     """Raise a ``ValueError`` that is safe to show, unless this is a Redis URL."""
@@ -42,10 +45,8 @@ def parse_url(url: object) -> Endpoint:
     try:
         parts = urlsplit(start + rest)
         # redis-py would take a piece of the password for the address, or ignore it.
-        if start == "unix://" or (
-            re.fullmatch(r"/?\d*/?", parts.path)
-            and "@" not in parts.query + parts.fragment
-        ):
+        misread = "@" in parts.query + parts.fragment
+        if start == "unix://" or (re.fullmatch(r"/?\d*/?", parts.path) and not misread):
             return Endpoint.of_pool(redis.ConnectionPool.from_url(start + rest))
     except (TypeError, ValueError, redis.RedisError):
         pass
@@ -75,7 +76,8 @@ def endpoint_for(
 
 
 def servers_for(config: BackendConfig) -> Servers:
-    options, locations = dict(config.options), split_location(config.location)
+    options = dict(config.options)
+    locations = split_location(config.location)
     clustered = config.flag("cluster")
     options.pop("cluster", None)
     sentinels = options.pop("sentinels", None)
@@ -155,29 +157,24 @@ def _pool_of_cache(config: BackendConfig, alias: object) -> redis.ConnectionPool
 
 
 def check_settings(
-    config: BackendConfig,
-    endpoints: Iterable[Endpoint],
-    servers: Iterable[RedisServer],
-    io_timeout: float,
+    backend: BaseBackend[Any], endpoints: list[Endpoint], servers: list[RedisServer]
 ) -> list[checks.CheckMessage]:
     """Compare the endpoints with the caches', and ask each of these servers."""
-    messages = list(_check_caches(config, endpoints))
+    messages = list(_check_caches(backend.config, endpoints))
     for server in servers:
         for check in _check_eviction, _check_channels:
             with suppress(OSError):  # An outage is for ping() to report.
-                messages += check(config, server, io_timeout)
+                messages += check(backend, server)
     return messages
 
 
-def _check_eviction(
-    config: BackendConfig, server: RedisServer, io_timeout: float
-) -> Iterator[checks.CheckMessage]:
+def _check_eviction(backend: BaseBackend[Any], server: RedisServer) -> Messages:
     # INFO, since hosted servers tend to refuse CONFIG.
-    (info,) = server.call([pack((b"INFO", b"memory"))], io_timeout)
+    (info,) = server.call([pack((b"INFO", b"memory"))], backend.io_timeout)
     policy = info_field(info, b"maxmemory_policy")
     if policy and policy != b"noeviction":
         yield checks.Warning(
-            f"DISTLOCK[{config.alias!r}]: {server} has maxmemory-policy"
+            f"DISTLOCK[{backend.alias!r}]: {server} has maxmemory-policy"
             f" {policy.decode()}, so it can evict a lock that is held.",
             hint="Set maxmemory-policy to noeviction, or give the locks a server"
             " of their own.",
@@ -185,24 +182,20 @@ def _check_eviction(
         )
 
 
-def _check_channels(
-    config: BackendConfig, server: RedisServer, io_timeout: float
-) -> Iterator[checks.CheckMessage]:
-    channel = Commands(config.key_prefix, config.lease).root + b"check"
+def _check_channels(backend: BaseBackend[Any], server: RedisServer) -> Messages:
+    channel = Commands(backend.prefix, backend.lease).root + b"check"
     try:
-        server.call([pack((b"PUBLISH", channel, b""))], io_timeout)
+        server.call([pack((b"PUBLISH", channel, b""))], backend.io_timeout)
     except ErrorReply as error:
         yield checks.Warning(
-            f"DISTLOCK[{config.alias!r}]: {server} does not let locks use pub/sub"
+            f"DISTLOCK[{backend.alias!r}]: {server} does not let locks use pub/sub"
             f" ({error}), so waiters poll.",
             hint="Add &distlock:* to the ACL rules of the locks' user.",
             id="distlock.W024",
         )
 
 
-def _check_caches(
-    config: BackendConfig, endpoints: Iterable[Endpoint]
-) -> Iterator[checks.CheckMessage]:
+def _check_caches(config: BackendConfig, endpoints: list[Endpoint]) -> Messages:
     ours = {(endpoint.server, endpoint.db) for endpoint in endpoints}
     for name, cache in settings.CACHES.items():
         if name in split_location(config.location) or ours & set(_databases(cache)):

@@ -11,7 +11,6 @@ the server from time to time, and polls if the script cannot see its subscriptio
 
 from __future__ import annotations
 
-import math
 import secrets
 import threading
 from collections import defaultdict
@@ -42,25 +41,24 @@ class Subscription:
         self.channel = channel
         self.server = server
         #: By id, oldest first.
-        self.waiters: dict[bytes, Claim[Any]] = {}
+        self.waiters: dict[str, Claim[Any]] = {}
         #: The only waiter that touches the connections.
         self.reader: Claim[Any] | None = None
         #: By id: True for a grant, and False for a reason to ask the server again.
-        self.news: dict[bytes, bool] = {}
+        self.news: dict[str, bool] = {}
         self._connections: dict[RedisServer, RedisConnection] = {}
         self._retry_at: dict[RedisServer, float] = {}
 
     def add(self, claim: Claim[Any]) -> Subscription:
-        self.waiters[claim.id.encode()] = claim
+        self.waiters[claim.id] = claim
         self.reader = self.reader or claim
         return self
 
     def remove(self, claim: Claim[Any]) -> None:
-        key = claim.id.encode()
-        del self.waiters[key]
-        self.news.pop(key, None)
+        del self.waiters[claim.id]
+        self.news.pop(claim.id, None)
         if claim is self.reader:
-            self.reader = next(iter(self.waiters.values())) if self.waiters else None
+            self.reader = next(iter(self.waiters.values()), None)
             if self.reader:
                 self.reader.wake()
 
@@ -71,25 +69,24 @@ class Subscription:
         if claim is self.reader:
             self._read()  # A server may have closed a connection that was spare.
             self._subscribe(servers, io_timeout)
-        self.news.pop(claim.id.encode(), None)
+        self.news.pop(claim.id, None)
 
     def _subscribe(self, servers: Iterable[RedisServer], io_timeout: float) -> None:
         """Subscribe wherever that is missing. A failure only means polling."""
         for server in servers:
-            due = self._retry_at.get(server, -math.inf) < monotonic()
+            due = self._retry_at.get(server, 0) < monotonic()
             if due and server not in self._connections:
                 try:
                     connection = RedisConnection(server.endpoint, io_timeout)
                     connection.ask([pack((b"SUBSCRIBE", self.channel))], io_timeout)
-                    connection.set_timeout(0)
                     self._connections[server] = connection
                 except (OSError, Disconnected):
                     self._retry_at[server] = monotonic() + RETRY_AFTER
 
     def wait(self, claim: Claim[Any], seconds: float) -> Generator[Pause, None, bool]:
         """Pause until there is news or the time is up. Return True for a grant."""
-        key, until = claim.id.encode(), monotonic() + seconds
-        while key not in self.news and claim.waiting:
+        until = monotonic() + seconds
+        while claim.id not in self.news and claim.waiting:
             if (left := until - monotonic()) <= 0:
                 break
             if claim is self.reader:
@@ -98,30 +95,29 @@ class Subscription:
                 self._read()
             else:
                 yield claim.pause(left)
-        return self.news.pop(key, False)
+        return self.news.pop(claim.id, False)
 
     def _read(self) -> None:
         for server, connection in list(self._connections.items()):
             try:
-                messages = [message for _, _, message in connection.read_some()]
-            except (OSError, TypeError, ValueError):  # Broken, or no message.
-                self._disconnect(server)
-                messages = [b"?" + key for key in self.waiters.copy()]
-            for message in messages:
-                # An id after "?" is no grant. After a dot comes Redlock's ballot.
-                key = message.removeprefix(b"?").partition(b".")[0]
-                if waiter := self.waiters.get(key):
-                    self.news[key] = not message.startswith(b"?")
-                    if waiter is not self.reader:
-                        waiter.wake()
+                for message in connection.messages():
+                    # An id after "?" is no grant. After a dot comes Redlock's ballot.
+                    claim_id = message.removeprefix(b"?").partition(b".")[0].decode()
+                    self._tell(claim_id, granted=not message.startswith(b"?"))
+            except OSError:
+                self._connections.pop(server).close()
+                for claim_id in self.waiters.copy():
+                    self._tell(claim_id, granted=False)
 
-    def _disconnect(self, server: RedisServer) -> None:
-        if connection := self._connections.pop(server, None):
-            connection.close()
+    def _tell(self, claim_id: str, *, granted: bool) -> None:
+        if waiter := self.waiters.get(claim_id):
+            self.news[claim_id] = granted
+            if waiter is not self.reader:
+                waiter.wake()
 
     def close(self) -> None:
-        for server in list(self._connections):
-            self._disconnect(server)
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     def disown(self) -> None:
         for connection in self._connections.values():

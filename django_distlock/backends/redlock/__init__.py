@@ -1,7 +1,7 @@
 """Locks on a majority of independent Redis servers.
 
-The script and the connections are those of ``backends.redis``, whose ``quorum.py``
-sends each command to all servers. This module counts their answers as votes.
+The script and the connections are those of ``backends.redis``. ``quorum.py`` sends
+each command to all servers, and this module counts their answers as votes.
 
 Each server keeps a queue of its own, and a claim holds its lock while a majority
 of them say so. A waiter takes one ticket for all the queues. Whoever has some votes
@@ -10,6 +10,7 @@ but too few gives them back and keeps its ticket, so the earliest collects them 
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,25 +21,18 @@ from django.core.checks import CheckMessage
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim
-from django_distlock.backends.redis.quorum import Quorum, Replies, Requests, Voter
-from django_distlock.backends.redis.script import (
-    GONE,
-    HELD,
-    PING,
-    Command,
-    Commands,
-    count_up,
-    record_of,
-    release,
-    run,
-)
-from django_distlock.backends.redis.settings import check_settings
+from django_distlock.backends.redis import script
+from django_distlock.backends.redis.connection import POOL_SIZE
+from django_distlock.backends.redis.script import GONE, HELD, Command, count_up, run
+from django_distlock.backends.redis.settings import check_settings, endpoint_for
 from django_distlock.backends.redis.subscriptions import Subscriptions
-from django_distlock.conf import BackendConfig
+from django_distlock.backends.redlock import quorum
+from django_distlock.backends.redlock.quorum import Replies, Requests, Voter
+from django_distlock.conf import BackendConfig, split_location
 from django_distlock.records import LockRecord
 from django_distlock.utils import batches
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import this_process
+from django_distlock.utils.pool import Pool
 from django_distlock.utils.waiting import Pause, backoff
 
 #: The share of a lease that is not relied on, as clocks run at different rates.
@@ -48,6 +42,8 @@ FRONT = 0
 #: How often a semaphore's waiter keeps its votes though it finds no room.
 MAX_CROWDED = 2
 
+_ballot_numbers = itertools.count()
+
 
 class Ballot:
     """One try of a claim for a majority, under an id of its own.
@@ -56,29 +52,28 @@ class Ballot:
     which a slow server runs late cannot undo a vote that was counted since.
     """
 
-    def __init__(
-        self, claim: Claim[Ballot], key: bytes, earlier: Ballot | None = None
-    ) -> None:
+    def __init__(self, claim: Claim[Ballot], key: bytes, earlier: Ballot | None):
         self.key = key
         #: The ballot before, until this one is known to have replaced it.
         self.earlier = earlier
-        self.id = f"{claim.id}.{next(this_process.serials):x}"
+        self.id = f"{claim.id}.{next(_ballot_numbers):x}"
         self.note = self.note_of(claim)
         self.created = monotonic()
 
     def note_of(self, claim: Claim[Ballot]) -> bytes:
         return self.id.encode() + claim.note()[len(claim.id) :]
 
-    def release(self) -> Command:
-        return release(self.key, self.id)
+
+Claims = Sequence[Claim[Ballot]]
 
 
-RedlockClaim = Claim[Ballot]
-
-
-def _ballot(claim: RedlockClaim) -> Ballot:
+def _ballot(claim: Claim[Ballot]) -> Ballot:
     assert claim.state, "take() comes before all else"
     return claim.state
+
+
+def _releases(ballots: list[Ballot]) -> list[Command]:
+    return [script.release(ballot.key, ballot.id) for ballot in ballots]
 
 
 def _claim_id(note: bytes) -> str:
@@ -86,25 +81,53 @@ def _claim_id(note: bytes) -> str:
     return note.partition(b".")[0].decode()
 
 
+def _read_voters(config: BackendConfig) -> list[Voter]:
+    locations = split_location(config.location)
+    if len(locations) < 3:
+        raise config.error(
+            "LOCATION must list the URLs of three or five independent Redis"
+            " servers. For one server, use RedisBackend."
+        )
+    voters: dict[object, Voter] = {}
+    for location in locations:
+        voter = Voter(endpoint_for(config, location, config.options), config.lease)
+        if (twin := voters.setdefault(voter.endpoint.server, voter)) is not voter:
+            raise quorum.same_server(config, twin, voter)
+    return list(voters.values())
+
+
 class RedlockBackend(BaseBackend[Ballot]):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        self.quorum = Quorum(config)
-        self.voters = self.quorum.voters
-        self.majority = self.quorum.majority
+        self.voters = _read_voters(config)
+        self.majority = len(self.voters) // 2 + 1
         self.location = ", ".join(map(str, self.voters))
         self.validity = self.lease * (1 - DRIFT)
-        self.commands = Commands(self.prefix, self.lease)
+        self.commands = script.Commands(self.prefix, self.lease)
+        self._pool = Pool(lambda io_timeout: quorum.ConnectionSet(config), POOL_SIZE)
         self._subscriptions = Subscriptions(self.commands.root)
 
     def _ask(self, commands: Sequence[Command], io_timeout: float) -> Replies:
         return self._ask_each(dict.fromkeys(self.voters, commands), io_timeout)
 
     def _ask_each(self, requests: Requests, io_timeout: float) -> Replies:
+        """Return the replies of a majority or more, or raise."""
         try:
-            return self.quorum.ask(requests, io_timeout)
+            replies = self._pool.use(quorum.ConnectionSet.ask, requests, io_timeout)
         except OSError as error:
             raise self.unavailable(error) from error
+        if len(replies) < self.majority:
+            silent = [voter for voter in self.voters if voter not in replies]
+            faults = "; ".join(f"{v}: {v.fault or 'no answer'}" for v in silent)
+            raise self.unavailable(
+                f"{len(replies)} of {len(self.voters)} servers answered, and"
+                f" {self.majority} must ({faults})"
+            )
+        return replies
+
+    def _possible(self, votes: int, answers: int) -> bool:
+        """Return whether the silent servers could make these votes a majority."""
+        return votes + len(self.voters) - answers >= self.majority
 
     def _answers(self, commands: Sequence[Command], io_timeout: float) -> list[Any]:
         """Return, for each command, the answers of the servers that gave one."""
@@ -113,10 +136,10 @@ class RedlockBackend(BaseBackend[Ballot]):
     def _healthy(self) -> list[Voter]:
         return [voter for voter in self.voters if not voter.fault]
 
-    def take(self, claims: Sequence[RedlockClaim]) -> None:
+    def take(self, claims: Claims) -> None:
         commands = []
         for claim in claims:
-            new = claim.state = Ballot(claim, self.commands.key(claim.name))
+            new = claim.state = Ballot(claim, self.commands.key(claim.name), None)
             commands.append(self.commands.take(claim, new.key, new.id, new.note))
         sent = monotonic()
         won = 0
@@ -134,7 +157,7 @@ class RedlockBackend(BaseBackend[Ballot]):
             for claim in surplus:
                 claim.state = None
 
-    def _count_with_room(self, claims: Sequence[RedlockClaim]) -> int:
+    def _count_with_room(self, claims: Claims) -> int:
         """Return how many claims, each with a majority, may go in before one may not.
 
         Three servers that each admit two have votes for three holders. So a
@@ -154,27 +177,28 @@ class RedlockBackend(BaseBackend[Ballot]):
                 return index
         return len(claims)
 
-    def wait(self, claim: RedlockClaim) -> Iterator[Pause]:
+    def wait(self, claim: Claim[Ballot]) -> Iterator[Pause]:
         highest = run(_ballot(claim).key, b"ticket", b"")
         ticket = max(self._answers([highest], self.io_timeout_for(claim))[0]) + 1
-        started, crowded = monotonic(), 0
+        started = monotonic()
+        crowded = 0
         votes = 1  # take() may have got some.
         gaps = backoff(0.002, min(0.1, self.lease / 4))
         subscription = self._subscriptions.join(claim, None)
         try:
             while claim.waiting:
-                slowest = max(voter.connect_timeout for voter in self.voters)
-                subscription.prepare(claim, self._healthy(), 2 * slowest)
+                subscription.prepare(claim, self._healthy(), 2 * quorum.CONNECT_TIME)
                 if votes:
                     old = _ballot(claim)
                     claim.state = Ballot(claim, old.key, earlier=old)
                 sent = monotonic()
-                answers = self._queue(
-                    claim, subscription.channel, sent - started, ticket
-                )
-                votes = answers.count(HELD)
-                # No server says when an earlier ticket needs the votes that it has.
-                gap = next(gaps) if votes else min(-max(answers) / 1000, self.lease / 4)
+                waited = sent - started
+                answers = self._queue(claim, subscription.channel, waited, ticket)
+                if votes := answers.count(HELD):
+                    # No server says when an earlier ticket needs these votes.
+                    gap = next(gaps)
+                else:
+                    gap = min(-max(answers) / 1000, self.lease / 4)
                 if votes >= self.majority:
                     if self._count_with_room([claim]):
                         claim.grant(sent, self.validity)
@@ -189,10 +213,11 @@ class RedlockBackend(BaseBackend[Ballot]):
             self._subscriptions.leave(claim, subscription)
 
     def _queue(
-        self, claim: RedlockClaim, channel: bytes, waited: float, ticket: int
+        self, claim: Claim[Ballot], channel: bytes, waited: float, ticket: int
     ) -> list[int]:
         """Join or stay in every queue, in the place of any earlier ballot."""
-        ballot, io_timeout = _ballot(claim), self.io_timeout_for(claim)
+        ballot = _ballot(claim)
+        io_timeout = self.io_timeout_for(claim)
         arguments = ballot.key, ballot.id, ballot.note, channel, waited, ticket
         if earlier := ballot.earlier:
             replace_earlier = self.commands.queue(*arguments, earlier.id)
@@ -202,7 +227,7 @@ class RedlockBackend(BaseBackend[Ballot]):
             replies = self._ask([self.commands.queue(*arguments)], io_timeout)
         return [answer for (answer,) in replies.values()]
 
-    def renew(self, claims: Sequence[RedlockClaim]) -> None:
+    def renew(self, claims: Claims) -> None:
         # A waiter renews itself, each time that it asks.
         for batch in batches([claim for claim in claims if claim.granted]):
             commands = [self.commands.renew(b.key, b.id) for b in map(_ballot, batch)]
@@ -211,13 +236,11 @@ class RedlockBackend(BaseBackend[Ballot]):
             for claim, *answers in zip(batch, *replies.values(), strict=True):
                 if (votes := answers.count(HELD)) >= self.majority:
                     claim.confirm(sent, self.validity)
-                elif not self.quorum.possible(votes, len(answers)):
+                elif not self._possible(votes, len(answers)):
                     claim.lose()
             self._ask_for_missing_votes(batch, replies)
 
-    def _ask_for_missing_votes(
-        self, claims: Sequence[RedlockClaim], replies: Replies
-    ) -> None:
+    def _ask_for_missing_votes(self, claims: Claims, replies: Replies) -> None:
         """With every vote, a holder outlives the failure of one more server."""
         commands: dict[Voter, list[Command]] = {}
         asking = set()
@@ -229,20 +252,21 @@ class RedlockBackend(BaseBackend[Ballot]):
                     commands.setdefault(voter, []).append(queue)
                     asking.add(claim)
         if asking:
-            requests: Requests = {v: commands.get(v, [PING]) for v in self.voters}
+            requests: Requests = {
+                v: commands.get(v, [script.PING]) for v in self.voters
+            }
             self._ask_each(requests, self.io_timeout)
             if released_meanwhile := [claim for claim in asking if claim.closed]:
                 self.release(released_meanwhile)
 
-    def release(self, claims: Sequence[RedlockClaim]) -> Sequence[RedlockClaim]:
+    def release(self, claims: Claims) -> Claims:
         ballots = [_ballot(claim) for claim in claims]
         ballots += [ballot.earlier for ballot in ballots if ballot.earlier]
-        commands = [ballot.release() for ballot in ballots]
-        replies = self._end(ballots, commands, self.io_timeout)
+        replies = self._end(ballots, _releases(ballots), self.io_timeout)
         return [
             claim
             for claim, *found in zip(claims, *replies.values(), strict=False)
-            if GONE in found and not self.quorum.possible(sum(found), len(found))
+            if GONE in found and not self._possible(sum(found), len(found))
         ]
 
     def _end(
@@ -262,11 +286,12 @@ class RedlockBackend(BaseBackend[Ballot]):
                 # A request that it left unanswered may still arrive, after this one.
                 doubt = voter.last_missed if voter in replies else voter.last_sent
                 if doubt >= created:
-                    voter.missed.add([ballot.release() for ballot in ballots])
+                    voter.missed.add(_releases(ballots))
         return replies
 
-    def token(self, claim: RedlockClaim) -> int | None:
-        ballot, counter = _ballot(claim), self.commands.counter()
+    def token(self, claim: Claim[Ballot]) -> int | None:
+        ballot = _ballot(claim)
+        counter = self.commands.counter()
         holds = run(ballot.key, b"holds", ballot.id)
         for _ in range(2):
             token: int = max(self._answers([count_up(counter)], self.io_timeout)[0])
@@ -275,22 +300,24 @@ class RedlockBackend(BaseBackend[Ballot]):
             _, answers = self._answers(commands, self.io_timeout)
             if (votes := answers.count(HELD)) >= self.majority:
                 return token
-            if not self.quorum.possible(votes, len(answers)):
+            if not self._possible(votes, len(answers)):
                 return None
             self.renew([claim])
         raise self.unavailable("too few of the servers that have the lock answered")
 
     def records(self, name: str | None = None) -> list[LockRecord]:
-        keys = list(self._scan()) if name is None else [self.commands.key(name)]
+        keys = self._scan() if name is None else [self.commands.key(name)]
         return [record for some in batches(keys) for record in self._list(some, b"all")]
 
     def holders(self, name: str) -> list[LockRecord]:
         records = self._list([self.commands.key(name)], b"holders")
         return [record for record in records if record.state == "held"]
 
-    def _scan(self) -> set[bytes]:
+    def _scan(self) -> list[bytes]:
         # A majority that has been read to the end has seen every claim that counts.
-        cursors, finished, found = dict.fromkeys(self.voters, b"0"), set[Voter](), set()
+        cursors = dict.fromkeys(self.voters, b"0")
+        finished: set[Voter] = set()
+        found = set()
         while len(finished) < self.majority:
             scans: Requests = {v: [self.commands.scan(at)] for v, at in cursors.items()}
             for voter, (page,) in self._ask_each(scans, self.io_timeout).items():
@@ -298,12 +325,12 @@ class RedlockBackend(BaseBackend[Ballot]):
                 found.update(keys)
                 if cursors[voter] == b"0":
                     finished.add(voter)
-        return found
+        return list(found)
 
     def _list(self, keys: Sequence[bytes], whom: bytes) -> list[LockRecord]:
         commands = [run(key, b"list", whom) for key in keys]
         return [
-            replace(record_of(note, self.alias, granted), id=_claim_id(note))
+            replace(script.record_of(self.alias, note, granted), id=_claim_id(note))
             for queues in self._answers(commands, self.io_timeout)
             for note, granted in self._merge(queues)
         ]
@@ -325,9 +352,9 @@ class RedlockBackend(BaseBackend[Ballot]):
                 votes.setdefault(id_, []).append(time)
         merged: list[tuple[bytes, int | None]] = []
         for id_, note in notes.items():
-            if self.quorum.possible(seen[id_], len(queues)):
+            if self._possible(seen[id_], len(queues)):
                 times = sorted(votes.get(id_, ()))[: self.majority]
-                holds = self.quorum.possible(len(times), len(queues))
+                holds = self._possible(len(times), len(queues))
                 merged.append((note, times[-1] if holds else None))
         return sorted(merged, key=lambda claim: claim[1] is None)
 
@@ -341,18 +368,18 @@ class RedlockBackend(BaseBackend[Ballot]):
             if _claim_id(note) == record.id
         }
         if ids:
-            self._ask([release(key, id_) for id_ in ids], self.io_timeout)
+            self._ask([script.release(key, id_) for id_ in ids], self.io_timeout)
         return bool(ids)
 
     def ping(self) -> None:
-        self._ask([PING], self.io_timeout)
+        self._ask([script.PING], self.io_timeout)
 
     def check(self, *, connect: bool) -> list[CheckMessage]:
         endpoints = [voter.endpoint for voter in self.voters]
         servers = self._healthy() if connect else []
-        return check_settings(self.config, endpoints, servers, self.io_timeout)
+        return check_settings(self, endpoints, servers)
 
-    def publish(self, claims: Sequence[RedlockClaim]) -> None:
+    def publish(self, claims: Claims) -> None:
         for voter in self.voters:
             voter.catch_up()
         # The note of a claim that waited has gained the time of its grant.
@@ -363,14 +390,15 @@ class RedlockBackend(BaseBackend[Ballot]):
             for ballot in batch:
                 ballot.note = notes[ballot]
 
-    def rest(self) -> None:
+    def rest(self, keep: int = 1) -> None:
         self._subscriptions.close_spares()
-        self.quorum.close_idle(keep=1)
+        self._pool.close_idle(keep)
+        for voter in self.voters:
+            voter.close_idle()
 
     def close(self) -> None:
-        self._subscriptions.close_spares()
-        self.quorum.close_idle()
+        self.rest(keep=0)
 
     def after_fork_in_child(self) -> None:
-        self.quorum.disown()
-        self._subscriptions.disown()
+        for owner in self._pool, self._subscriptions, *self.voters:
+            owner.disown()
