@@ -19,6 +19,7 @@ faults: .venv-tox/ready
 
 soak: .venv-tox/ready
 	$(TOX) -e all -- tests/faults/test_endurance.py --full -n 4 --dist worksteal -rP --show-capture=stdout $(ARGS)
+	$(TOX) -e deployments -- --full $(ARGS)
 
 bench: .venv-tox/ready
 	$(TOX) -e bench -- $(ARGS)

@@ -28,6 +28,12 @@ hypothesis_settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DATABASES = ("sqlite", "postgresql", "mysql")
+# It needs servers and tracers of its own: see tox.ini.
+collect_ignore = ["deployments"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: run only with --full")
 
 
 def pytest_addoption(parser):
@@ -50,6 +56,9 @@ def scale(request):
 
 
 def pytest_generate_tests(metafunc):
+    given = metafunc.definition.iter_markers("parametrize")
+    if any(marker.kwargs.get("indirect") == ["store"] for marker in given):
+        return  # The test pairs its own cases with stores.
     if "store" in metafunc.fixturenames:
         if marker := metafunc.definition.get_closest_marker("stores"):
             names = marker.args
@@ -67,6 +76,8 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return params.get("store", "")
 
+    if not config.getoption("full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     if wanted := config.getoption("store"):
         items[:] = [item for item in items if store_of(item) in wanted]
     # Each worker gets tests that are next to each other, and so starts few servers.

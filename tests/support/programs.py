@@ -13,14 +13,18 @@ from tests.support.servers import HOST, eventually, free_port
 from tests.support.sites import current_site
 
 
+def python(*args, **options):
+    return started([sys.executable, "-m", *args], **options)
+
+
 @contextmanager
-def python(*args, env=(), **options):
+def started(command, env=(), **options):
     environment = os.environ | {
         "DJANGO_SETTINGS_MODULE": "tests.settings",
         "TEST_SITE": json.dumps(current_site()),
     }
     with subprocess.Popen(
-        [sys.executable, "-m", *map(str, args)],
+        list(map(str, command)),
         env=environment | dict(env),
         start_new_session=True,
         text=True,

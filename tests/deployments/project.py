@@ -1,0 +1,32 @@
+"""What servers and workers load, as they would a project's wsgi.py or celery.py."""
+
+import os
+
+# Tracers must start before Django is imported.
+import tests.deployments.settings  # noqa: F401
+
+# isort: split
+from django.core.asgi import get_asgi_application
+from django.core.wsgi import get_wsgi_application
+from django.db import connection
+
+from django_distlock import lock
+
+wsgi = get_wsgi_application()
+asgi = get_asgi_application()
+
+from tests.app.models import Tally  # noqa: E402
+from tests.deployments.workload import perform  # noqa: E402
+
+if "TEST_WARM_UP" in os.environ:
+    # Workers are then forked from a process that has connections and threads.
+    with lock("warm-up", timeout=60):
+        Tally.objects.count()
+    connection.close()
+
+if "TEST_CELERY" in os.environ:
+    from celery import Celery
+
+    url = os.environ["TEST_REDIS_URL"]
+    app = Celery(broker=url, backend=url)
+    app.task(perform, name="perform")

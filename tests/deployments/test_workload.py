@@ -1,0 +1,163 @@
+"""One workload, however the project is deployed.
+
+Every deployment runs on one store. With ``--full`` each runs on all that apply.
+"""
+
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from django_distlock import held_locks
+from django_distlock.models.tables.jobs import Job
+from tests.app.models import Item, Tally
+from tests.support.locks import in_thread
+from tests.support.servers import eventually
+
+LEASE = 2
+ADDS = ["add_in_a_block", "add_in_a_transaction", "add_in_a_task", "add_inside_atomic"]
+STORES = [
+    "sqlite",
+    "postgresql",
+    "mysql",
+    "table-postgresql",
+    "redis",
+    "redlock",
+    "etcd",
+    "zookeeper",
+]
+
+
+def cases(stores, quick):
+    """Cross each case with the stores. ``quick`` names its stores for every run."""
+    return [
+        pytest.param(case, store, marks=[] if store in chosen else pytest.mark.full)
+        for case, chosen in quick.items()
+        for store in stores
+    ]
+
+
+@pytest.fixture
+def workload(store, database, tmp_path, scale):
+    def pid_in(name):
+        eventually((tmp_path / name).exists, 60)
+        return int((tmp_path / name).read_text())
+
+    def keeps_a_lock_past_its_lease(call):
+        holding = in_thread(call, "hold")
+        eventually(lambda: holding.done() or (tmp_path / "holding").exists(), 60)
+        assert not holding.done(), holding.result()
+        # Each worker's first claim: forked workers must not give theirs one id.
+        assert not call("is_free")
+        time.sleep(1.25 * LEASE)
+        assert not call("is_free")
+        assert [record.pid for record in held_locks()] == [pid_in("holding")]
+        (tmp_path / "holding").unlink()
+        assert holding.result(60)
+        assert call("is_free")
+
+    def loses_nothing(call):
+        rounds = scale(4, 40)
+        # On SQLite the last can be in a real deadlock with a plain block.
+        adds = ADDS[:-1] if database == "sqlite" else ADDS
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(call, [*adds, "sell"] * rounds))
+        assert Tally.objects.get().value == len(adds) * rounds
+        assert Item.objects.get().stock == 100 - rounds
+
+    def outlives_a_killed_worker(call):
+        (tmp_path / "hang").touch()
+        in_thread(call, "job")
+        worker = pid_in("working")
+        (tmp_path / "hang").unlink()
+        assert call("job") is None
+        assert Job.objects.get().pid == worker
+        os.kill(worker, signal.SIGKILL)
+        eventually(lambda: not psutil.pid_exists(worker) and not held_locks(), 30)
+        assert call("job") == "ran"
+
+    def workload(call):
+        keeps_a_lock_past_its_lease(call)
+        outlives_a_killed_worker(call)
+        loses_nothing(call)  # With the worker that has replaced it.
+
+    store.configure(LEASE=LEASE)
+    Tally.objects.create()
+    Item.objects.create(stock=100)
+    return workload
+
+
+HOSTS = {
+    "uwsgi": ["redis"],
+    "uwsgi-lazy": [],
+    "gunicorn": [],
+    "uvicorn": ["redis"],
+    "granian": ["postgresql"],
+    "granian-asgi": [],
+}
+
+
+@pytest.mark.parametrize(("host", "store"), cases(STORES, HOSTS), indirect=["store"])
+def test_on_a_host(deploy, workload, host):
+    workload(deploy(host))
+
+
+FORKING = {
+    "uwsgi": ["sqlite", "postgresql"],
+    "uwsgi-threads": [],
+    "gunicorn": [],  # Every run has it with the packages below.
+    "celery": ["redis"],
+    "rq": ["postgresql"],
+}
+
+
+@pytest.mark.parametrize(("host", "store"), cases(STORES, FORKING), indirect=["store"])
+def test_on_a_host_that_took_a_lock_as_it_loaded(deploy, workload, host):
+    workload(deploy(host, warm_up=True))
+
+
+ON_POSTGRESQL = ["postgresql", "table-postgresql", "redis"]
+TRACERS = ["datadog", "newrelic", "elastic", "sentry", "opentelemetry"]
+
+
+@pytest.mark.parametrize(
+    ("tracer", "store"),
+    cases(ON_POSTGRESQL, {tracer: ["postgresql"] for tracer in TRACERS}),
+    indirect=["store"],
+)
+def test_under_a_tracer(deploy, workload, tracer, tmp_path):
+    workload(deploy("gunicorn", beside=tracer, warm_up=True))
+    traced = map(json.loads, (tmp_path / "traced").read_text().splitlines())
+    writes = {sql for sql in traced if 'UPDATE "app_tally"' in sql}
+    assert writes
+
+
+@pytest.mark.parametrize(
+    ("cache", "store"),
+    cases(STORES[:5], {"cacheops": [], "cachalot": []}),
+    indirect=["store"],
+)
+def test_beside_an_orm_cache(deploy, workload, cache):
+    call = deploy("gunicorn", beside=cache, warm_up=True)
+    workload(call)
+    for add in ADDS:
+        assert call("is_cached")
+        Tally.objects.update(value=1000)  # The cache does not hear of this.
+        call(add)
+        assert Tally.objects.get().value == 1001, add
+
+
+@pytest.mark.parametrize(
+    ("package", "store"),
+    cases(STORES[:5], {"read_only": ["postgresql"]}),
+    indirect=["store"],
+)
+def test_beside_django_read_only(deploy, workload, package):
+    call = deploy("gunicorn", beside=package, warm_up=True)
+    assert call("write_while_read_only") == 2
+    assert Tally.objects.get().value == 0
+    workload(call)

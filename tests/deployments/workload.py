@@ -1,0 +1,139 @@
+"""What every deployment is asked to do, as views or as tasks."""
+
+import asyncio
+import os
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+from asgiref.sync import async_to_sync
+from django.db import connection, transaction
+from django.http import JsonResponse
+from django.test.utils import CaptureQueriesContext
+from django.urls import path
+
+from django_distlock import atomic_lock, lock, no_overlap
+from tests.app.models import Item, Tally
+
+FOLDER = Path(os.environ["TEST_FOLDER"])
+
+
+@contextmanager
+def alone():
+    """Raise if another holder is inside. A count would not show it: the fence helps."""
+    (FOLDER / "inside").touch(exist_ok=False)
+    try:
+        yield
+    finally:
+        (FOLDER / "inside").unlink()
+
+
+def increment():
+    with alone():
+        tally = Tally.objects.get()
+        time.sleep(0.005)  # The work, during which another could read.
+        tally.value += 1
+        tally.save()
+
+
+def add_in_a_block():
+    with lock("tally", timeout=60):
+        increment()
+
+
+def add_in_a_transaction():
+    with atomic_lock("tally", timeout=60):
+        increment()
+
+
+def add_inside_atomic():
+    with transaction.atomic(), lock("tally", timeout=60):
+        increment()
+
+
+async def add_in_a_task():
+    async with lock("tally", timeout=60):
+        with alone():
+            tally = await Tally.objects.aget()
+            await asyncio.sleep(0.005)
+            tally.value += 1
+            await tally.asave()
+
+
+def sell():
+    Item.objects.get().take_stock()
+
+
+def stay(name):
+    """Tell the test which process this is, and go on when it removes the file."""
+    flag = FOLDER / name
+    (FOLDER / "pid").write_text(str(os.getpid()))
+    (FOLDER / "pid").rename(flag)
+    deadline = time.monotonic() + 60
+    while flag.exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def hold():
+    with lock("held") as held:
+        stay("holding")
+        Tally.objects.update(value=0)
+        return held.token > 0
+
+
+def is_free():
+    if held := lock("held").try_acquire():
+        held.release()
+    return held is not None
+
+
+@no_overlap("job", when_busy="skip")
+def job():
+    if (FOLDER / "hang").exists():
+        stay("working")
+    return "ran"
+
+
+def is_cached():
+    """Return whether an ORM cache answers a read outside any block."""
+    Tally.objects.get()
+    with CaptureQueriesContext(connection) as queries:
+        Tally.objects.get()
+    return not queries
+
+
+def write_while_read_only():
+    import django_read_only
+
+    refusals = 0
+    django_read_only.disable_writes()
+    try:
+        for block in lock, atomic_lock:
+            try:
+                with block("tally"):
+                    Tally.objects.update(value=-1)
+            except django_read_only.DjangoReadOnlyError:
+                refusals += 1
+    finally:
+        django_read_only.enable_writes()
+    return refusals
+
+
+def perform(name):
+    """Call one of the functions above. An error comes back as text, for the test."""
+    function = globals()[name]
+    if name == "add_in_a_task":
+        function = async_to_sync(function)  # Under ASGI, on the server's own loop.
+    try:
+        return {"result": function()}
+    except Exception:  # noqa: BLE001
+        return {"error": traceback.format_exc()}
+
+
+def view(request, name):
+    request.read()  # Or uWSGI resets the connection.
+    return JsonResponse(perform(name))
+
+
+urlpatterns = [path("<name>", view)]
