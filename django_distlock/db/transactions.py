@@ -23,7 +23,7 @@ from django_distlock.db.fences.sqlite import SQLiteFence
 from django_distlock.db.undo import undo_log
 from django_distlock.exceptions import LockTimeout
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import at_fork
+from django_distlock.utils.process import at_fork, notice_fork
 
 #: Empty unless some thread is in a transaction: far quicker to ask than Django.
 maybe_open: set[int] = set()
@@ -34,6 +34,7 @@ class Transaction:
     """Whichever transaction is current on one connection."""
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        notice_fork()  # Or it would later take this one for its parent's.
         self.connection = connection
         self.fence = fence_for(connection)
         #: Whether a statement of the caller's has run in it.
@@ -105,6 +106,8 @@ class Transaction:
             self._let_go()
 
     def connected(self) -> None:
+        notice_fork()
+        self.inherited = None  # This connection is new, whatever a fork has left.
         self.fence.connected()
         self._autocommit_changed()
 

@@ -32,7 +32,6 @@ from django_distlock.locks.arguments import (
     DEFAULT_OPTIONS,
     Timeout,
     clean_names,
-    defining_site,
     filler,
     lock_options,
 )
@@ -40,6 +39,7 @@ from django_distlock.locks.events import open_blocks
 from django_distlock.locks.fence_waits import fence_timed_out
 from django_distlock.locks.guard import erase_records, guard_of, has_records
 from django_distlock.locks.handle import Acquisition, Held, current_owner
+from django_distlock.locks.sites import calling_site, defining_site
 from django_distlock.locks.waiting import Busy
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import Duration
@@ -80,6 +80,8 @@ class BaseLock:
         #: For a decorator: the template of each name, and the place that listings show.
         self._templates: Mapping[str, str] | None = None
         self._site = ""
+        #: What they show if a method is spawned, and so has no caller.
+        self._made_at = calling_site()
         #: The open blocks, of all threads and tasks that share this object.
         self._entered: list[tuple[Acquisition, Held]] = []
 
@@ -107,9 +109,8 @@ class BaseLock:
         return other
 
     def _new(self, owner: object) -> Acquisition:
-        return Acquisition(
-            self.names, self._options, owner, self._site, self._templates
-        )
+        site = self._site or calling_site() or self._made_at
+        return Acquisition(self.names, self._options, owner, site, self._templates)
 
     def _acquire_in(
         self, transactions: list[Transaction], acquisition: Acquisition

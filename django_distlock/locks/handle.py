@@ -8,16 +8,13 @@ lock is released when the caller has let go and no transaction keeps it any long
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 import threading
 from asyncio import Task, _get_running_loop, current_task
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar, copy_context
 from functools import partial
-from pathlib import Path
 from time import time_ns
-from types import FrameType, TracebackType
+from types import TracebackType
 from weakref import ref
 
 from django_distlock.backends.claims import EXPIRED, Caller, Claim, Stage
@@ -36,7 +33,6 @@ from django_distlock.utils.workers import Steps
 
 #: In ``Acquisition.kept_by``, stands for the block or the handle itself.
 CALLER = "the caller"
-_OWN_CODE = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
 
 #: The acquisitions inside whose ``unguarded()`` the running code is.
 unguarded: ContextVar[tuple[Acquisition, ...]] = ContextVar(
@@ -48,14 +44,6 @@ def current_owner() -> object:
     """Return the running asyncio task or, if there is none, the thread."""
     loop = _get_running_loop()
     return (loop and current_task(loop)) or threading.current_thread()
-
-
-def _calling_site() -> str:
-    """Return the nearest file and line outside this library."""
-    frame: FrameType = sys._getframe(4)
-    while frame.f_code.co_filename.startswith(_OWN_CODE) and frame.f_back:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Acquisition:
@@ -83,7 +71,7 @@ class Acquisition:
         self.owner = owner
         self.on_lost = options.on_lost
         self.templates = templates
-        self.site = site or _calling_site()
+        self.site = site
         self.runtime = runtime = get_runtime(options.backend)
         #: What the guard knows of each database that the block has used.
         self.fences: dict[object, FenceRecord] = {}

@@ -19,6 +19,7 @@ from django_distlock.compat import querysets as private
 from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
 from django_distlock.locks.arguments import Timeout, Unset
+from django_distlock.locks.sites import site_for_threads
 from django_distlock.models.fields import counter_fields, version_field
 from django_distlock.models.rows import strategies
 from django_distlock.models.rows.selection import Selection, in_key_order
@@ -145,9 +146,10 @@ class LockingQuerySet(models.QuerySet[M]):
         timeout: Timeout = Unset.TIMEOUT,
         **lookups: Any,
     ) -> M:
-        return await sync_to_async(self.modify)(
-            change, *conditions, strategy=strategy, timeout=timeout, **lookups
-        )
+        with site_for_threads():
+            return await sync_to_async(self.modify)(
+                change, *conditions, strategy=strategy, timeout=timeout, **lookups
+            )
 
     def select_for_share(
         self, nowait: bool = False, skip_locked: bool = False, of: Sequence[str] = ()

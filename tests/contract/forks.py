@@ -58,6 +58,7 @@ def main():
         "releases in vain": in_child(lambda: held.release() is None),
         "finds the name busy": in_child(lambda: not is_free("a")),
         "is listed as itself": in_child(is_listed_as_its_own),
+        "follows its own transaction": in_child(keeps_a_lock_until_its_commit),
         "leaves the parent's lock": bool(held.token) and not is_free("a"),
     }
     held.release()
