@@ -27,15 +27,15 @@ def say(value=None):
 
 
 @functools.cache
-def released_tree():
+def released_tree(release=RELEASE):
     """Return a folder with that commit's package and test app."""
     archive = subprocess.run(
-        ["git", "archive", RELEASE, "django_distlock", "tests"],
+        ["git", "archive", release, "django_distlock", "tests"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
     )
     if archive.returncode:
-        raise Missing(f"the git history with {RELEASE}")
+        raise Missing(f"the git history with {release}")
     folder = tempfile.mkdtemp(prefix="distlock-released-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
@@ -61,16 +61,16 @@ class OldProcess:
 
 
 @contextmanager
-def released(script):
+def released(script, release=RELEASE):
     """Run a script on the released code, on the current store and database."""
     environment = os.environ | {
         "DJANGO_SETTINGS_MODULE": "tests.settings",
         "TEST_SITE": json.dumps(current_site()),
-        "PYTHONPATH": released_tree(),
+        "PYTHONPATH": released_tree(release),
     }
     with subprocess.Popen(
         [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
-        cwd=released_tree(),
+        cwd=released_tree(release),
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
