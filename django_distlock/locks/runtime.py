@@ -29,7 +29,7 @@ from django_distlock.records import LockRecord
 from django_distlock.signals import lock_released
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import at_fork, notice_fork
+from django_distlock.utils.process import at_fork, is_uwsgi_master, notice_fork
 
 EXTRAS = {
     "redis": ("redis", "hiredis"),
@@ -52,6 +52,7 @@ class Runtime:
         self.renewer = LeaseRenewer(backend, self.claims, self.owned)
         self.closed = False
         self._inherited = False
+        self._ends_with_last_claim = is_uwsgi_master()
 
     @property
     def inherited(self) -> bool:
@@ -83,6 +84,8 @@ class Runtime:
         finally:
             if announce := self._forget(claims, gone):
                 announce()
+        if self._ends_with_last_claim and not self.claims:
+            forget(lambda backend: backend is self.backend)
 
     async def arelease(self, claims: Sequence[Claim]) -> None:
         gone: Sequence[Claim] = ()

@@ -11,6 +11,7 @@ import itertools
 import os
 import secrets
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -82,6 +83,17 @@ def at_fork(
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork.
     os.register_at_fork(after_in_child=_start_afresh)
+
+
+def is_uwsgi_master() -> bool:
+    """Return whether uWSGI may fork this process at any moment, without warning.
+
+    Leave no thread running there. A worker hangs if one had the GIL as it was forked.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or not hasattr(uwsgi, "worker_id"):  # Users have a uwsgi.py too.
+        return False
+    return not (uwsgi.worker_id() or uwsgi.mule_id() or uwsgi.i_am_the_spooler())
 
 
 class _ThisProcess:

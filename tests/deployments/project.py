@@ -1,6 +1,8 @@
 """What servers and workers load, as they would a project's wsgi.py or celery.py."""
 
 import os
+import threading
+from pathlib import Path
 
 # Tracers must start before Django is imported.
 import tests.deployments.settings  # noqa: F401
@@ -11,6 +13,7 @@ from django.core.wsgi import get_wsgi_application
 from django.db import connection
 
 from django_distlock import lock
+from django_distlock.utils.process import is_uwsgi_master
 
 wsgi = get_wsgi_application()
 asgi = get_asgi_application()
@@ -19,10 +22,12 @@ from tests.app.models import Tally  # noqa: E402
 from tests.deployments.workload import perform  # noqa: E402
 
 if "TEST_WARM_UP" in os.environ:
-    # Workers are then forked from a process that has connections and threads.
     with lock("warm-up", timeout=60):
         Tally.objects.count()
     connection.close()
+    if is_uwsgi_master():
+        threads = [each.name for each in threading.enumerate()]
+        Path(os.environ["TEST_FOLDER"], "threads").write_text(" ".join(threads))
 
 if "TEST_CELERY" in os.environ:
     from celery import Celery

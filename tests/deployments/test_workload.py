@@ -116,8 +116,10 @@ FORKING = {
 
 
 @pytest.mark.parametrize(("host", "store"), cases(STORES, FORKING), indirect=["store"])
-def test_on_a_host_that_took_a_lock_as_it_loaded(deploy, workload, host):
+def test_on_a_host_that_took_a_lock_as_it_loaded(deploy, workload, host, tmp_path):
     workload(deploy(host, warm_up=True))
+    if host.startswith("uwsgi"):  # A thread in the master could hang a new worker.
+        assert "distlock" not in (tmp_path / "threads").read_text()
 
 
 ON_POSTGRESQL = ["postgresql", "table-postgresql", "redis"]
