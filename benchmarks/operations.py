@@ -15,7 +15,8 @@ from benchmarks.harness import Result, alone, on
 from django_distlock import held_locks, lock
 from django_distlock.models.tables import HistoryRow
 from django_distlock.operations.history import KEPT, HistoryTables, ask_history, new_row
-from django_distlock.operations.totals import MAX_NAMES, MAX_TEMPLATES, Holder
+from django_distlock.operations.totals import MAX_NAMES, MAX_TEMPLATES
+from django_distlock.records import Holder
 from tests.support.servers import eventually
 
 URL = "/admin/django_distlock/lock/"

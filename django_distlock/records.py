@@ -1,4 +1,4 @@
-"""What listings say of one holder or waiter."""
+"""What listings and the history say of one holder or waiter."""
 
 from __future__ import annotations
 
@@ -31,6 +31,14 @@ class LockRecord:
     #: The alias of a SQLite database whose one write lock the caller had as it asked.
     write_lock: str = ""
 
+    def seconds_held(self, now: datetime) -> float:
+        """Return how long a holder has had the lock, without its wait."""
+        return max(0, (now - (self.held_since or now)).total_seconds())
+
+    def seconds_waited(self, now: datetime) -> float:
+        """Return how long a waiter has waited, or a holder did."""
+        return max(0, ((self.held_since or now) - self.since).total_seconds())
+
     @property
     def mode(self) -> str:
         if self.shared:
@@ -43,3 +51,40 @@ class LockRecord:
             return f"database connection {self.session}"
         label = f" ({self.label!r})" if self.label else ""
         return f"pid {self.pid} on {self.host}{label} at {self.site}"
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Who had the lock in an incident. The history stores these fields as JSON."""
+
+    name: str
+    host: str
+    pid: int
+    label: str
+    site: str
+    #: Its database connection, which may be all that is known of it.
+    session: int | None
+    #: How long it held the lock. If ``blocking``, how long it did while others waited.
+    seconds: float
+    blocking: bool = False
+
+    @classmethod
+    def of(cls, record: LockRecord, seconds: float, blocking: bool = False) -> Holder:
+        who = record.host, record.pid, record.label, record.site, record.session
+        return cls(record.name, *who, seconds, blocking)
+
+    @property
+    def blocked_for(self) -> float:
+        """What the worst holder is chosen by."""
+        return self.seconds if self.blocking else 0
+
+    def __str__(self) -> str:
+        if not self.pid:
+            return f"database connection {self.session}"
+        return f"{self.host} pid {self.pid} {self.site} {self.label}".strip()
+
+
+def worst(*holders: Holder | None) -> Holder | None:
+    """Return the holder that kept others waiting longest, if any is known."""
+    known = filter(None, holders)
+    return max(known, key=lambda h: (h.blocked_for, h.seconds), default=None)

@@ -1,55 +1,52 @@
 """The dashboard in the admin, and its page for forced release.
 
-``operations.report`` gathers what is shown. The page asks for itself again every two
-seconds, gets only ``live.html``, and ``dashboard.js`` merges that into what is there.
+The page asks for itself again every two seconds, gets only ``live.html``, and
+``dashboard.js`` merges that into what is there.
+
+To add a column, add its ``<th>`` and ``<td>`` to the table's own template in
+``templates/admin/django_distlock/``, such as ``locks.html``. A row there is one of the
+dataclasses of ``operations/report.py``, which is where a new fact is gathered.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, cast
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import admin, messages
 from django.contrib.admin.models import DELETION, LogEntry
 from django.contrib.contenttypes.models import ContentType
-from django.core.exceptions import BadRequest, ImproperlyConfigured, PermissionDenied
-from django.core.paginator import Paginator
-from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
+from django.core.exceptions import BadRequest, ImproperlyConfigured
+from django.core.paginator import Page, Paginator
+from django.db import OperationalError, connections, router
+from django.http import HttpResponse, HttpResponseRedirect, QueryDict
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse
+from django.urls import reverse
 from django.utils.formats import date_format
-from django.utils.html import format_html, format_html_join
-from django.utils.safestring import SafeString
-from django.utils.timezone import get_current_timezone
+from django.utils.html import format_html_join
+from django.utils.timezone import localtime
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.locks.arguments import clean_name
-from django_distlock.models.tables import Lock
+from django_distlock.operations import history_is_on
 from django_distlock.operations.history import HOUR, WEEK, History, Trouble, to_datetime
-from django_distlock.operations.listing import seconds_held
-from django_distlock.operations.recorder import history_is_on
+from django_distlock.operations.listing import Search
 from django_distlock.operations.release import Release, ReleaseOutcome
-from django_distlock.operations.report import HistoryQuery, LockStatus, Report, gather
-from django_distlock.operations.totals import fits
+from django_distlock.operations.report import LockStatus, Report, gather
+from django_distlock.utils import logger
+from django_distlock.utils.background import in_background
 from django_distlock.utils.keys import to_bytes, to_text
 from django_distlock.utils.text import brief, printable
 
-if TYPE_CHECKING:
-    ModelAdmin = admin.ModelAdmin[Lock]
-else:
-    ModelAdmin = admin.ModelAdmin
-
-URL_NAME = "django_distlock_lock"
-TEMPLATES = "admin/django_distlock"
 #: Carries the dashboard's filter to the release page and back, as in the admin's lists.
 FILTERS = "_changelist_filters"
+#: The history's periods, by their key in the URL: their seconds, and their label.
 PERIODS = {
     "1h": (HOUR, gettext_lazy("1 hour")),
     "6h": (6 * HOUR, gettext_lazy("6 hours")),
@@ -57,179 +54,161 @@ PERIODS = {
     "7d": (WEEK, gettext_lazy("7 days")),
 }
 MAX_TEMPLATES = 20
+JOBS_PER_PAGE = 20
 CHART_HEIGHT = 24
+#: How often an entry is offered to a database that is busy, with a second in between.
+LOG_ATTEMPTS = 3600
 
 
-@dataclass(frozen=True)
-class Filter:
-    """What the operator has asked to see."""
+class Pages:
+    """The answer to one request, whose permissions ``LockAdmin`` has checked."""
 
-    search: str
-    backend: str
-    show: str
-    period: str
+    def __init__(self, model_admin: admin.ModelAdmin[Any], request: Any) -> None:
+        self.admin = model_admin
+        self.request = request
 
-    @classmethod
-    def read(cls, query: QueryDict) -> Filter:
-        search, backend, show, period = (
-            query.get(key, "").strip() for key in ("q", "backend", "show", "history")
-        )
-        period = period.lower() if period.lower() in PERIODS else "1h"
-        return cls(search, backend, show.lower(), period)
+    def dashboard(self, extra_context: dict[str, Any]) -> HttpResponse:
+        query = {key: value.strip() for key, value in self.request.GET.items()}
+        search = Search(query.get("backend") or None, text=query.get("q", ""))
+        show = query.get("show", "").lower()
+        period = query.get("history", "").lower()
+        if period not in PERIODS:
+            period = "1h"
+        seconds = PERIODS[period][0] if history_is_on() else None
+        report = gather(history=seconds, search=search, limit=MAX_TEMPLATES)
 
-    def wants_lock(self, status: LockStatus) -> bool:
-        states = {"waiting": bool(status.waiters), "deadlocked": status.deadlocked}
-        return (
-            self.backend in ("", status.backend)
-            and states.get(self.show, True)
-            and any(map(self._finds, _searchable(status)))
-        )
-
-    def wants_history(self, backend: str, template: str) -> bool:
-        return self.backend in ("", backend) and (
-            self._finds(template) or fits(self.search.casefold(), template.casefold())
-        )
-
-    def _finds(self, text: str) -> bool:
-        search, text = self.search.casefold(), text.casefold()
-        return search in text or fnmatchcase(text, search)
-
-
-@admin.register(Lock)
-class LockAdmin(ModelAdmin):
-    list_per_page = 50
-
-    def get_urls(self) -> list[URLPattern]:
-        def route(url: str, view: Any, name: str) -> URLPattern:
-            view = self.admin_site.admin_view(view)
-            # A request's own transaction would stand in the way of what it looks at,
-            # and could not begin on a database that is down.
-            for alias in connections:
-                view = transaction.non_atomic_requests(alias)(view)
-            return cast(URLPattern, path(url, view, name=f"{URL_NAME}_{name}"))
-
-        return [
-            route("", self.changelist_view, "changelist"),
-            route("release/", self.release_view, "release"),
-        ]
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_release_permission(self, request: Any) -> bool:
-        return bool(request.user.has_perm("django_distlock.release_lock"))
-
-    def changelist_view(
-        self, request: HttpRequest, extra_context: Any = None
-    ) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        wanted, query = Filter.read(request.GET), None
-        if history_is_on():
-            period = PERIODS[wanted.period][0]
-            query = HistoryQuery(period, wanted.wants_history, MAX_TEMPLATES)
-        report = gather(history=query)
-        found = [status for status in report.locks if wanted.wants_lock(status)]
-        page = Paginator(found, self.list_per_page).get_page(request.GET.get("p"))
+        locks = report.locks_found_by(search)
+        if show == "waiting":
+            locks = [status for status in locks if status.waiters]
+        elif show == "deadlocked":
+            locks = [status for status in locks if status.deadlocked]
+        page = _page(locks, self.admin.list_per_page, query.get("p"))
+        jobs = _page(report.jobs_found_by(search), JOBS_PER_PAGE, query.get("jobs"))
         context = {
             "title": _("Locks"),
             "report": report,
-            "filter": wanted,
+            "search": search,
+            "show": show,
+            "period": period,
+            "periods": PERIODS,
             "page": page,
-            "rows": [(status, self._release_url(request, status)) for status in page],
-            "pages": list(page.paginator.get_elided_page_range(page.number)),
-            "why_empty": "" if found else _why_empty(report, wanted),
-            "may_release": self.has_release_permission(request),
+            "rows": [(status, self._release_url(status)) for status in page],
+            "why_empty": _why_empty(report, search.backend),
+            "jobs": jobs,
             **_figures(report),
-            **(_history_context(report.history) if report.history else {}),
-            **(extra_context or {}),
         }
-        live = request.headers.get("X-Distlock-Refresh")
-        return self._render(request, "live.html" if live else "dashboard.html", context)
+        if report.history:
+            context |= _history_context(report.history)
+        if self.request.headers.get("X-Distlock-Refresh"):
+            return self._render("live.html", context | extra_context)
+        return self._render("dashboard.html", context | extra_context)
 
-    def release_view(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_release_permission(request):
-            raise PermissionDenied
+    def release(self) -> HttpResponse:
+        request = self.request
         try:
             # As hex, since a name can hold what a URL or a form cannot.
             name = clean_name(to_text(bytes.fromhex(request.GET.get("name", ""))))
         except ValueError:
             raise BadRequest("No such lock.") from None
-        filters = QueryDict(request.GET.get(FILTERS)).urlencode()
-        back = self._url("changelist") + (f"?{filters}" if filters else "")
+        back = self._url("changelist")
+        if filters := QueryDict(request.GET.get(FILTERS)).urlencode():
+            back += f"?{filters}"
         try:
             release = Release(request.GET.get("backend", "default"), name)
             chosen = request.POST.getlist("holder")
             if release.holders and not chosen:
-                return self._confirmation(request, release, back)
-            by = request.user.get_username()
-            self._announce(request, release.carry_out(chosen, by))
+                return self._confirmation(release, back)
+            outcome = release.carry_out(chosen, by=request.user.get_username())
+            if outcome.released:
+                self._announce(outcome)
+            else:
+                self._say(release.why_nothing_was_released(), messages.WARNING)
         except (BackendUnavailable, ImproperlyConfigured) as error:
-            self.message_user(request, printable(error), messages.ERROR)
+            self._say(str(error), messages.ERROR)
         return HttpResponseRedirect(back)
 
-    def _confirmation(
-        self, request: HttpRequest, release: Release, back: str
-    ) -> HttpResponse:
+    def _confirmation(self, release: Release, back: str) -> HttpResponse:
         context = {
             "title": _("Release this lock?"),
             "release": release,
-            "holders": [(h, seconds_held(h, release.now)) for h in release.holders],
+            "holders": [(h, h.seconds_held(release.now)) for h in release.holders],
             "consequences": list(release.consequences()),
-            "none_chosen": request.method == "POST",
+            "none_chosen": self.request.method == "POST",
             "back": back,
         }
-        return self._render(request, "release.html", context)
+        return self._render("release.html", context)
 
-    def _announce(self, request: Any, outcome: ReleaseOutcome) -> None:
+    def _announce(self, outcome: ReleaseOutcome) -> None:
         """Tell the operator what a release did, and write it to the admin's log."""
-        kind = ContentType.objects.get_for_model(Lock, for_concrete_model=False)
+        kind = ContentType.objects.get_for_model(self.admin.model, False)
+        entries = []
         for holder in outcome.released:
             facts = {"name": printable(holder.name), "holder": printable(holder.who)}
             message = _("Released “%(name)s” from %(holder)s.") % facts
-            LogEntry.objects.create(
-                user_id=request.user.pk,
+            self._say(message, messages.SUCCESS)
+            entry = LogEntry(
+                user_id=self.request.user.pk,
                 content_type=kind,
                 object_id=holder.id,
                 object_repr=facts["name"][:200],
                 action_flag=DELETION,
                 change_message=message,
             )
-            self.message_user(request, message, messages.SUCCESS)
-        if not outcome.released:
-            gone = _("That holder has gone by itself. Nothing was released.")
-            self.message_user(request, gone, messages.WARNING)
+            entries.append(entry)
         for warning in outcome.warnings():
-            self.message_user(request, warning, messages.WARNING)
+            self._say(warning, messages.WARNING)
+        using = router.db_for_write(LogEntry)
+        # SQLite has one writer at a time, and that may be the very holder.
+        busy = (using, 0) in outcome.still_open
+        if (busy and not connections[using].in_atomic_block) or not _log(
+            entries, using
+        ):
+            in_background(_log_when_free, entries, using)
+            later = _("The log will get its entry as soon as the database is free.")
+            self._say(later, messages.WARNING)
+
+    def _say(self, text: str, level: int) -> None:
+        self.admin.message_user(self.request, printable(text), level)
 
     def _url(self, name: str) -> str:
-        return reverse(f"admin:{URL_NAME}_{name}", current_app=self.admin_site.name)
+        site = self.admin.admin_site
+        return reverse(f"admin:django_distlock_lock_{name}", current_app=site.name)
 
-    def _release_url(self, request: HttpRequest, status: LockStatus) -> str:
+    def _release_url(self, status: LockStatus) -> str:
         query = {"backend": status.backend, "name": to_bytes(status.name).hex()}
-        if request.GET:
-            query[FILTERS] = request.GET.urlencode()
+        if self.request.GET:
+            query[FILTERS] = self.request.GET.urlencode()
         return f"{self._url('release')}?{urlencode(query)}"
 
-    def _render(
-        self, request: Any, template: str, context: dict[str, Any]
-    ) -> HttpResponse:
-        request.current_app = self.admin_site.name
-        context = self.admin_site.each_context(request) | context
-        context |= {"opts": self.opts, "cl": {"opts": self.opts}}
-        return TemplateResponse(request, f"{TEMPLATES}/{template}", context)
+    def _render(self, template: str, context: dict[str, Any]) -> HttpResponse:
+        site = self.admin.admin_site
+        self.request.current_app = site.name
+        context = site.each_context(self.request) | {"opts": self.admin.opts} | context
+        template = f"admin/django_distlock/{template}"
+        return TemplateResponse(self.request, template, context)
 
 
-def _searchable(status: LockStatus) -> Iterator[str]:
-    yield status.name
-    for record in status.records:
-        yield from (record.host, record.label, record.site, str(record.pid))
+def _log(entries: list[LogEntry], using: str) -> bool:
+    try:
+        while entries:
+            entries[0].save(using=using)
+            del entries[0]
+    except OperationalError:
+        return False
+    return True
+
+
+def _log_when_free(entries: list[LogEntry], using: str) -> None:
+    for _attempt in range(LOG_ATTEMPTS):
+        with closing(connections[using]):
+            if _log(entries, using):
+                return
+        time.sleep(1)
+    logger.warning("A forced release was not written to the admin's log.")
+
+
+def _page(items: Sequence[Any], size: int, number: str | None) -> Page[Any]:
+    return Paginator(items, size).get_page(number)
 
 
 def _figures(report: Report) -> dict[str, float]:
@@ -237,49 +216,51 @@ def _figures(report: Report) -> dict[str, float]:
         "held": sum(bool(status.holders) for status in report.locks),
         "waiting": sum(len(status.waiters) for status in report.locks),
         "down": sum(not status.ok for status in report.backends),
+        "overdue": sum(job.overdue for job in report.jobs),
         "longest_hold": max((status.held for status in report.locks), default=0),
         "longest_queue": max((len(s.waiters) for s in report.locks), default=0),
     }
 
 
-def _why_empty(report: Report, wanted: Filter) -> str:
+def _why_empty(report: Report, backend: str | None) -> str:
     """Say why no lock is listed, which may be that nobody could tell."""
     down = [status.alias for status in report.backends if not status.ok]
-    if wanted.backend and wanted.backend not in configured_backends():
-        return _("There is no backend “%s”.") % printable(wanted.backend)
-    if wanted.backend in down:
-        return _("Backend “%s” is down, so its locks are unknown.") % wanted.backend
-    if down and not wanted.backend:
+    if backend and backend not in configured_backends():
+        return _("There is no backend “%s”.") % printable(backend)
+    if backend in down:
+        return _("Backend “%s” is down, so its locks are unknown.") % backend
+    if down and not backend:
         return _("Nothing to show, but a backend is down, and its locks are unknown.")
     return _("No lock matches.") if report.locks else _("No lock is held.")
 
 
 def _history_context(history: History) -> dict[str, Any]:
-    zone = get_current_timezone()
+    time_only = history.end - history.start < 12 * HOUR
+    style = "TIME_FORMAT" if time_only else "SHORT_DATETIME_FORMAT"
     starts = [
-        date_format(history.start_of_bar(n).astimezone(zone), "SHORT_DATETIME_FORMAT")
-        for n in range(history.bar_at(history.end) + 1)
+        date_format(localtime(history.start_of_bar(number)), style)
+        for number in range(history.bar_at(history.end) + 1)
     ]
     return {
-        "periods": [(key, label) for key, (_seconds, label) in PERIODS.items()],
-        "history_start": to_datetime(history.start),
         "history_end": to_datetime(history.end),
+        "bar_starts": starts,
+        "chart_height": CHART_HEIGHT,
         "troubles": [
             {
                 "trouble": trouble,
                 "first": to_datetime(trouble.totals.first),
                 "last": to_datetime(trouble.totals.last),
-                "chart": _chart(trouble, starts),
+                **_chart(trouble, starts),
             }
             for trouble in history.troubles
         ],
     }
 
 
-def _chart(trouble: Trouble, starts: list[str]) -> SafeString:
-    """Draw the bars here, as a template is slow over a thousand of them."""
+def _chart(trouble: Trouble, starts: list[str]) -> dict[str, str]:
+    """Draw the bars and list them, since a template is slow over a thousand."""
     highest = max((bar.harm for bar in trouble.bars.values()), default=0) or 1
-    caption = _("From %(start)s: waited %(waited)s, failed %(failures)s")
+    caption = _("%(start)s: waited %(waited)s, failed %(failures)s")
     bars = []
     for number, start in enumerate(starts):
         if bar := trouble.bars.get(number):
@@ -287,16 +268,12 @@ def _chart(trouble: Trouble, starts: list[str]) -> SafeString:
             failures = bar.failures + bar.conflicts
             facts = {"start": start, "waited": brief(bar.waited), "failures": failures}
             colour = "distlock-bad" if bar.failures else ""
-            bars.append(
-                (colour, number, CHART_HEIGHT - height, height, caption % facts)
-            )
+            top = CHART_HEIGHT - height
+            bars.append((colour, number, top, height, caption % facts))
     rect = (
         '<rect class="{}" x="{}" y="{}" width=".8" height="{}"><title>{}</title></rect>'
     )
-    return format_html(
-        '<svg viewBox="0 0 {} {}" preserveAspectRatio="none" aria-hidden="true">'
-        "{}</svg>",
-        len(starts),
-        CHART_HEIGHT,
-        format_html_join("", rect, bars),
-    )
+    return {
+        "bars": format_html_join("", rect, bars),
+        "times": format_html_join("", '<li data-key="{1}">{4}</li>', reversed(bars)),
+    }

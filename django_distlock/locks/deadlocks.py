@@ -2,25 +2,30 @@
 
 While a caller of this process waits, a monitor thread reads the stores' listings.
 The members of a cycle all see the same one, and agree without a message on who
-gives up: the last to have asked. If that one does not, because its process is frozen
-or runs an older release, the next does so a little later.
+gives up: the last to have asked. If that one does not, because its process is frozen,
+the next does so a little later.
+
+The same thread tells the history of each wait while it lasts, and of who is in its way.
 """
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
 
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock.backends.claims import Claim, read_note
 from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable, Deadlock
+from django_distlock.locks import events
 from django_distlock.locks.runtime import get_runtime, runtimes
-from django_distlock.records import LockRecord
+from django_distlock.records import Holder, LockRecord, worst
 from django_distlock.utils import logger
 from django_distlock.utils.background import UpkeepThread, in_background
 from django_distlock.utils.clock import monotonic
@@ -35,8 +40,10 @@ SUSPECT_AFTER, SEARCH_EVERY = 0.4, 0.25
 CONFIRM_AFTER = 0.8
 #: Seconds that a store is given to answer about one name, and to list all.
 ANSWER, LISTING = 0.5, 5.0
-#: Seconds for which a name's holders are remembered.
-HOLDERS_KEPT = 2.0
+#: The least and the most seconds between two looks at who holds a name.
+QUICKEST_LOOK, SLOWEST_LOOK = 0.2, 2.0
+#: Seconds from which a wait goes into the history, and between two reports of it.
+NOTABLE_WAIT, REPORT_EVERY = 0.1, 1.0
 #: The most names that one round asks a store about one by one.
 MAX_LOOKUPS = 8
 #: Stands for the backend in the records of a wait for SQLite's write lock.
@@ -54,8 +61,10 @@ class Wait:
     #: Set if the caller holds ``claim``, and waits for this SQLite database instead.
     database: str = ""
     started: float = field(default_factory=monotonic)
-    #: Who was seen to hold the lock, for the history.
-    holders: list[LockRecord] = field(default_factory=list)
+    #: Who has been seen to hold the lock longest during the wait.
+    holder: Holder | None = None
+    #: How many of its seconds the history has been told of.
+    reported: float = 0.0
     #: The cycle that it is in, starting with itself, and when that was first seen.
     cycle: list[LockRecord] = field(default_factory=list)
     cycle_seen: float = 0.0
@@ -64,6 +73,38 @@ class Wait:
     def record(self) -> LockRecord:
         record = read_note(self.claim.note(), self.alias, held=False)
         return _on_write_lock(record, self.database) if self.database else record
+
+
+class HolderWatch:
+    """Times the holders of one name, for as long as this process waits for it."""
+
+    def __init__(self, since: float) -> None:
+        self.next_look = since + TICK / 2
+        self._last_look = since
+        #: By claim id, since when each current holder has been in the way.
+        self._since: dict[str, float] = {}
+
+    def see(self, records: list[LockRecord]) -> Holder | None:
+        """Note who holds the name now, and return who has been in the way longest."""
+        now = monotonic()
+        date = datetime.now(timezone.utc)
+        self.next_look = now + QUICKEST_LOOK
+        # A holder that is too new to have described itself may be anyone.
+        records = [record for record in records if record.pid]
+        if not records:
+            return None
+        since = {}
+        for record in records:
+            # Its host's clock may be wrong, but it was not there at the last look.
+            granted = max(self._last_look, now - record.seconds_held(date))
+            since[record.id] = self._since.get(record.id, granted)
+        self._since = since
+        self._last_look = now
+        first = min(records, key=lambda record: since[record.id])
+        seconds = now - since[first.id]
+        # The longer a hold lasts, the less it matters just when it ends.
+        self.next_look = max(self.next_look, now + min(seconds / 10, SLOWEST_LOOK))
+        return Holder.of(first, seconds, blocking=True)
 
 
 def deadlock_error(cycle: list[LockRecord]) -> Deadlock:
@@ -102,8 +143,10 @@ class WaitMonitor:
         self._waits: set[Wait] = set()
         self._thread = UpkeepThread("distlock-monitor", TICK, self._tick)
         self._next_search = 0.0
-        #: By alias and name: when its holders were looked up, and who they were.
-        self._holders: dict[tuple[str, str], tuple[float, list[LockRecord]]] = {}
+        #: By alias and name.
+        self._watches: dict[tuple[str, str], HolderWatch] = {}
+        #: So that a caller and the thread do not both report the same seconds.
+        self._reporting = threading.RLock()
         #: By alias, the last question to the store. A silent one gets no second.
         self._questions: dict[str, futures.Future[list[LockRecord]]] = {}
 
@@ -114,7 +157,22 @@ class WaitMonitor:
             self._thread.start()
 
     def remove(self, wait: Wait) -> None:
+        self._report(wait, at_least=0)
         self._waits.discard(wait)
+
+    def _report(self, wait: Wait, at_least: float) -> None:
+        """Tell the history of a wait's new seconds, if there are this many."""
+        if wait.claim.caller.context.get(events.wait_is_expected):
+            return
+        with self._reporting:
+            seconds = monotonic() - wait.started
+            before = wait.reported
+            if seconds < NOTABLE_WAIT or seconds - before < at_least:
+                return
+            wait.reported = seconds
+        events.report_incident(
+            "wait", wait.alias, wait.claim, seconds, wait.holder, before
+        )
 
     def _tick(self) -> bool:
         # An interrupt can keep a caller from removing its own wait.
@@ -122,29 +180,32 @@ class WaitMonitor:
         waits = list(self._waits.copy())
         try:
             self._search(waits)
-            self._note_holders(waits)
+            self._watch_holders(waits)
+            # With thousands of waiters, each is reported less often.
+            gap = REPORT_EVERY * max(1, len(waits) / 1000)
+            for wait in self._waits.copy():
+                self._report(wait, at_least=gap)
         except Exception:
             logger.exception("The search for deadlocks failed.")
         return bool(waits)
 
-    def _note_holders(self, waits: list[Wait]) -> None:
-        now, lookups = monotonic(), 0
-        self._holders = {
-            key: seen
-            for key, seen in self._holders.items()
-            if now - seen[0] < HOLDERS_KEPT
+    def _watch_holders(self, waits: list[Wait]) -> None:
+        by_name = defaultdict(list)
+        for wait in sorted(waits, key=lambda wait: wait.started):
+            if not wait.database:
+                by_name[wait.alias, wait.claim.name].append(wait)
+        watches = self._watches = {
+            key: self._watches.get(key) or HolderWatch(queue[0].started)
+            for key, queue in by_name.items()
         }
-        for wait in waits:
-            if wait.holders or wait.database or now - wait.started < TICK / 2:
-                continue
-            key = alias, name = wait.alias, wait.claim.name
-            runtime = runtimes.get(alias)
-            if key not in self._holders and runtime and lookups < MAX_LOOKUPS:
-                lookups += 1
-                self._holders[key] = now, self._ask(alias, runtime.holders, name)
-            if key in self._holders:
-                # A holder that is too new to be listed has no site to show.
-                wait.holders = [r for r in self._holders[key][1] if r.pid]
+        due = [key for key in watches if watches[key].next_look <= monotonic()]
+        due.sort(key=lambda key: watches[key].next_look)
+        for alias, name in due[:MAX_LOOKUPS]:
+            if runtime := runtimes.get(alias):
+                records = self._ask(alias, runtime.holders, name)
+                holder = watches[alias, name].see(records)
+                for wait in by_name[alias, name]:
+                    wait.holder = worst(wait.holder, holder)
 
     def _search(self, waits: list[Wait]) -> None:
         started = monotonic()

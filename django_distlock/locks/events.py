@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 from weakref import ref
@@ -13,7 +14,7 @@ from django.dispatch import Signal
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, read_note
-from django_distlock.records import LockRecord
+from django_distlock.records import Holder
 from django_distlock.signals import incident, lock_lost, lock_released
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
@@ -22,6 +23,18 @@ from django_distlock.utils.clock import monotonic
 #: context variable it follows ``sync_to_async``. The references are weak, so that a
 #: copied context cannot keep an abandoned lock held.
 open_blocks: ContextVar[tuple[ref[Any], ...]] = ContextVar("distlock", default=())
+#: Whether the running code is inside ``expected_wait()``.
+wait_is_expected = ContextVar("distlock_expected_wait", default=False)
+
+
+@contextmanager
+def expected_wait() -> Iterator[None]:
+    """Keep a wait out of the history, since it is no trouble, like a standby's."""
+    before = wait_is_expected.set(True)
+    try:
+        yield
+    finally:
+        wait_is_expected.reset(before)
 
 
 def send(signal: Signal, backend: BaseBackend, claim: Claim, **seconds: float) -> None:
@@ -38,8 +51,9 @@ def report_incident(
     kind: str,
     alias: str,
     claim: Claim,
-    seconds: float,
-    holders: Sequence[LockRecord] = (),
+    seconds: float = 0,
+    holder: Holder | None = None,
+    reported: float = 0,
 ) -> None:
     incident.send_robust(
         None,
@@ -48,7 +62,8 @@ def report_incident(
         template=claim.template,
         backend=alias,
         seconds=seconds,
-        holders=holders,
+        holder=holder,
+        reported=reported,
     )
 
 
@@ -73,7 +88,7 @@ def lost(backend: BaseBackend, claim: Claim, users: Sequence[Any]) -> None:
             "Lock %r on %r was lost: %s.", claim.name, backend.alias, claim.loss
         )
         own = read_note(claim.note(), backend.alias, held=True)
-        report_incident("loss", backend.alias, claim, held, [own])
+        report_incident("loss", backend.alias, claim, holder=Holder.of(own, held))
         send(lock_lost, backend, claim, held=held)
         for acquisition in users:
             try:

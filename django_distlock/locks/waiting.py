@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import suppress
+from datetime import datetime, timezone
 from functools import partial
 from types import GeneratorType
 
@@ -18,17 +19,15 @@ from django_distlock.exceptions import BackendUnavailable, Deadlock, LockTimeout
 from django_distlock.locks import events
 from django_distlock.locks.deadlocks import Wait, deadlock_error, monitor
 from django_distlock.locks.runtime import Runtime
-from django_distlock.records import LockRecord
+from django_distlock.records import Holder, LockRecord, worst
 from django_distlock.signals import lock_timed_out
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import this_process
+from django_distlock.utils.process import identity
 from django_distlock.utils.waiting import Pause, Wakeup, backoff
 from django_distlock.utils.workers import Steps
 
 MAX_HOLDERS_NAMED = 3
-#: Seconds from which a wait goes into the history.
-NOTABLE_WAIT = 0.1
 #: A request that fails after this part of its time met a stall, not a refusal.
 STALL = 0.9
 #: A pause on a socket cannot be woken, so it is cut into pieces of this many seconds.
@@ -63,6 +62,8 @@ class Waiter:
         self.timeout = timeout
         self.at_once = at_once
         self.asked = claims[0].caller.asked
+        #: When the wait for the current name began.
+        self.started = self.asked
         #: Whether the store has answered this caller, and so is worth waiting for.
         self.answered = False
 
@@ -100,7 +101,7 @@ class Waiter:
         """Return False if a claim was lost on the way, and all must start over."""
         if after_outage or any(claim.lost for claim in self.claims):
             self._start_over(after_outage=after_outage)
-        claims, backend = self.claims, self.backend
+        claims = self.claims
         # take() has seen the claims up to the first that it did not grant.
         seen = next((i + 1 for i, c in enumerate(claims) if not c.granted), len(claims))
         batch = 1
@@ -108,14 +109,14 @@ class Waiter:
             if index == seen:
                 # In growing batches, so that contention cannot make this quadratic.
                 some = claims[index : index + batch]
-                backend.take(some)
+                self._take(some)
                 seen += min(sum(c.granted for c in some) + 1, len(some))
                 batch *= 2
             if claim.waiting:
                 yield from self._wait_for(claim)
                 batch = 1
-            if claim.granted and monotonic() - claim.confirmed > backend.lease / 2:
-                backend.renew([claim])
+            if claim.granted and monotonic() - claim.confirmed > self.backend.lease / 2:
+                self.backend.renew([claim])
             if claim.lost or not claim.granted:
                 return self._unless_timed_out(claim)
         for claim in claims[:-1]:  # These were held while others were waited for.
@@ -123,11 +124,18 @@ class Waiter:
                 return self._unless_timed_out(claim)
         return True
 
+    def _take(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            claim.wait_time = monotonic() - self.asked
+        self.backend.take(claims)
+
     def _wait_for(self, claim: Claim) -> Steps:
         """Wait in the store's queue, while the monitor looks for a deadlock."""
-        alias, started = self.backend.alias, monotonic()
+        alias = self.backend.alias
         claim.wakeup = Wakeup()
-        wait = Wait(claim, alias, interrupt=partial(self.backend.interrupt, claim))
+        claim.wait_time = None
+        interrupt = partial(self.backend.interrupt, claim)
+        wait = Wait(claim, alias, interrupt, started=self.started)
         pauses = self.backend.wait(claim)
         try:
             monitor.add(wait)
@@ -140,24 +148,27 @@ class Waiter:
                     pause.seconds = min(pause.seconds, SOCKET_PAUSE)
                 yield pause
         except Deadlock as error:  # The store has found it by itself.
-            events.report_incident("deadlock", alias, claim, monotonic() - started)
+            events.report_incident("deadlock", alias, claim)
             if cycle := wait.cycle:
                 raise deadlock_error(cycle) from error
             raise
         finally:
+            self.started = monotonic()
+            if claim.granted:
+                claim.wait_time = self.started - self.asked
             monitor.remove(wait)
             if isinstance(pauses, GeneratorType):  # A backend may give any iterator.
                 pauses.close()
-        waited = monotonic() - started
         if wait.must_give_up and not claim.granted:
-            events.report_incident("deadlock", alias, claim, waited, wait.holders)
+            events.report_incident("deadlock", alias, claim)
             raise deadlock_error(wait.cycle)
-        if claim.granted and waited >= NOTABLE_WAIT:
-            events.report_incident("wait", alias, claim, waited, wait.holders)
 
     def _start_over(self, *, after_outage: bool) -> None:
-        runtime, old = self.runtime, self.claims
-        (runtime.release_later if after_outage else runtime.release)(self._drop(old))
+        old = self.claims
+        if after_outage:
+            self.runtime.release_later(self._drop(old))
+        else:
+            self.runtime.release(self._drop(old))
         self.claims = [
             Claim(c.name, c.shared, c.limit, c.deadline, c.caller, c.template)
             for c in old
@@ -165,8 +176,8 @@ class Waiter:
         for before, claim in zip(old, self.claims, strict=True):
             claim.users = before.users
             self.by_name[claim.name] = claim
-            runtime.add(claim)
-        self.backend.take(self.claims)
+            self.runtime.add(claim)
+        self._take(self.claims)
         self.answered = True
 
     def _drop(self, claims: list[Claim]) -> list[Claim]:
@@ -178,11 +189,15 @@ class Waiter:
             return False
         # This raises if the store has gone, so that an outage never reads as "busy".
         self.runtime.release(self._drop([claim]))
-        raise Busy() if self.timeout is None else self._timed_out(claim, self.timeout)
+        if self.timeout is None:
+            raise Busy()
+        raise self._timed_out(claim, self.timeout)
 
     def _timed_out(self, claim: Claim, timeout: float) -> LockTimeout:
         """Announce a timeout, and return an error that says who was in the way."""
-        alias, waited, holders = self.backend.alias, monotonic() - self.asked, []
+        alias = self.backend.alias
+        waited = monotonic() - self.asked
+        holders = []
         with suppress(BackendUnavailable, ImproperlyConfigured):
             holders = self.runtime.holders(claim.name)
         message = f"Lock {claim.name!r} was still busy after {timeout:g} s."
@@ -190,19 +205,28 @@ class Waiter:
         logger.info("%s", message)
         events.send(lock_timed_out, self.backend, claim, waited=waited)
         if not self.at_once:
-            events.report_incident("timeout", alias, claim, waited, holders)
+            holder = _longest_in_the_way(holders, waited)
+            events.report_incident("timeout", alias, claim, holder=holder)
         return LockTimeout(
             message, name=claim.name, backend=alias, timeout=timeout, holders=holders
         )
+
+
+def _longest_in_the_way(holders: list[LockRecord], waited: float) -> Holder | None:
+    now = datetime.now(timezone.utc)
+    return worst(
+        *(Holder.of(h, min(h.seconds_held(now), waited), True) for h in holders)
+    )
 
 
 def _describe(holders: list[LockRecord]) -> str:
     if not holders:
         return ""
     named = "; ".join(holder.who for holder in holders[:MAX_HOLDERS_NAMED])
-    more = len(holders) - MAX_HOLDERS_NAMED
-    text = f" It is held by {named}{f' and {more} more' if more > 0 else ''}."
-    if any(holder.id.startswith(this_process.token) for holder in holders):
+    if len(holders) > MAX_HOLDERS_NAMED:
+        named += f" and {len(holders) - MAX_HOLDERS_NAMED} more"
+    text = f" It is held by {named}."
+    if any(holder.id.startswith(identity().token) for holder in holders):
         text += (
             " That is this same process: a lock is re-entered only by the thread or"
             " task that took it, and a handle never is."

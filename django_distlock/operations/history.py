@@ -11,10 +11,10 @@ import json
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from itertools import chain
 from typing import Any, TypeVar
@@ -27,16 +27,9 @@ from django.db.utils import ConnectionHandler
 
 from django_distlock.db.raw import NOW, in_memory, lock_file
 from django_distlock.models.tables import ForcedRelease, HistoryRow
-from django_distlock.operations.listing import CONNECT_TIMEOUT, own_connection
-from django_distlock.operations.totals import (
-    SUMS,
-    Holder,
-    Subject,
-    Totals,
-    admit,
-    fits,
-    harm,
-)
+from django_distlock.operations.listing import CONNECT_TIMEOUT, Search, own_connection
+from django_distlock.operations.totals import SUMS, Subject, Totals, admit, fits, harm
+from django_distlock.records import Holder
 from django_distlock.utils.background import in_background
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import digest
@@ -103,7 +96,7 @@ class History:
 
         Bars have fixed bounds, so that a chart keeps its shape as time passes.
         """
-        return int(moment // self.bar_seconds - self.start // self.bar_seconds)
+        return max(0, int(moment // self.bar_seconds - self.start // self.bar_seconds))
 
     def start_of_bar(self, number: int) -> datetime:
         return to_datetime((self.start // self.bar_seconds + number) * self.bar_seconds)
@@ -124,31 +117,37 @@ class HistoryTables:
         #: Add it to a ``monotonic()`` time to get the database's.
         self.offset = self.now - monotonic()
 
-    def add(self, batch: Mapping[Subject, Totals]) -> None:
-        """Add totals whose times are ``monotonic()``'s.
+    def add(self, incidents: Iterable[tuple[Subject, Totals]]) -> None:
+        """Add each incident's totals, whose times are ``monotonic()``'s.
 
         Each statement commits by itself, so processes cannot deadlock here.
         """
-        worst_first = sorted(batch.items(), key=lambda item: -item[1].harm)
-        for step in KEPT:
-            by_start: dict[int, dict[Subject, Totals]] = {}
-            for subject, totals in worst_first:
-                start = int(totals.last + self.offset) // step * step
-                by_start.setdefault(start, {})[subject] = totals
-            for start, part in by_start.items():
-                self._add_to_interval(step, start, part)
+        intervals: dict[tuple[int, int], dict[Subject, Totals]] = {}
+        for subject, own in incidents:
+            totals = replace(
+                own, first=own.first + self.offset, last=own.last + self.offset
+            )
+            for step in KEPT:
+                for part in totals.split(step):
+                    start = int(part.first) // step * step
+                    batch = intervals.setdefault((step, start), defaultdict(Totals))
+                    batch[subject].add(part)
+        for (step, start), batch in intervals.items():
+            self._add_to_interval(step, start, batch)
 
     def _add_to_interval(
-        self, step: int, start: int, batch: Mapping[Subject, Totals]
+        self, step: int, start: int, batch: dict[Subject, Totals]
     ) -> None:
         interval = self.rows.filter(step=step, start=start)
         ids = {_subject(s): id_ for s, id_ in interval.values_list("subject", "id")}
-        new, changes = [], dict[str, Totals]()
-        for wanted, totals in batch.items():
+        new = []
+        changes: dict[str, Totals] = defaultdict(Totals)
+        # The worst come first, so that it is they who get a row of their own.
+        for wanted, totals in sorted(batch.items(), key=lambda item: -item[1].harm):
             if (subject := admit(wanted, ids)) not in ids:
-                new.append(new_row(step, start, subject, totals.last + self.offset))
+                new.append(new_row(step, start, subject, totals.last))
                 ids[subject] = new[-1].id
-            changes.setdefault(ids[subject], Totals()).add(totals)
+            changes[ids[subject]].add(totals)
         # They go in empty, as another process may be adding the same ones.
         self.rows.bulk_create(sorted(new, key=lambda r: r.id), ignore_conflicts=True)
         for id_, totals in changes.items():
@@ -160,14 +159,15 @@ class HistoryTables:
     def _increments(self, totals: Totals) -> dict[str, Any]:
         values: dict[str, Any] = {n: F(n) + getattr(totals, n) for n in SUMS}
         values["longest"] = Greatest("longest", float(totals.longest))
-        values["first"] = Least("first", totals.first + self.offset)
-        values["last"] = Greatest("last", totals.last + self.offset)
+        values["first"] = Least("first", totals.first)
+        values["last"] = Greatest("last", totals.last)
         if holder := totals.holder:
             # In this order, as on MySQL an assignment sees those before it.
             text = Value(json.dumps(asdict(holder)))
-            worse = When(holder_seconds__lt=holder.seconds, then=text)
+            seconds = float(holder.blocked_for)
+            worse = When(holder_seconds__lt=seconds, then=text)
             values["holder"] = Case(worse, default="holder", output_field=TextField())
-            values["holder_seconds"] = Greatest("holder_seconds", float(holder.seconds))
+            values["holder_seconds"] = Greatest("holder_seconds", seconds)
         return values
 
     def add_releases(self, backend: str, by: str, holders: Sequence[Holder]) -> None:
@@ -180,10 +180,8 @@ class HistoryTables:
     def _purge_releases(self) -> None:
         self.releases.filter(at__lt=self.now - WEEK).delete()
 
-    def read(
-        self, period: float, wanted: Callable[[str, str], bool], limit: int | None
-    ) -> History:
-        """Return the last ``period`` seconds of each ``wanted(backend, template)``."""
+    def read(self, period: float, search: Search, limit: int | None) -> History:
+        """Return the last ``period`` seconds of the worst that a search finds."""
         period = min(period, WEEK)
         step = next(step for step, kept in KEPT.items() if period <= kept)
         bar_seconds = step * max(1, math.ceil(period / step / BARS))
@@ -192,25 +190,30 @@ class HistoryTables:
             step=step, start__gt=history.start - step, last__gte=history.start
         )
         harms = _harm_by_subject(rows)
+        found = {subject for subject in harms if search.finds_template(*subject)}
+        if search.text:
+            found.update(_found_by_holder(rows, search))
         forced = []
         for row in self.releases.filter(at__gte=history.start).order_by("-at"):
             release = _read_release(row)
             subject = _subject_of(release, harms)
             harms[subject] = harms.get(subject, 0) + harm(0, 1, 0)
-            if wanted(*subject) or wanted(release.backend, release.name):
+            by_name = search.finds(release.backend, release.name, [release.holder])
+            if by_name or search.finds_template(*subject):
                 history.releases.append(release)
+                found.add(subject)
             totals = Totals(forced=1, first=row.at, last=row.at, holder=release.holder)
             forced.append((subject, totals))
-        found = sorted((s for s in harms if wanted(*s)), key=lambda s: (-harms[s], s))
+        ranked = sorted(found & harms.keys(), key=lambda s: (-harms[s], s))
         # Only those that are listed are read in full.
-        troubles = {subject: Trouble(*subject) for subject in found[:limit]}
+        troubles = {subject: Trouble(*subject) for subject in ranked[:limit]}
         if limit is not None:
             rows = rows.filter(digest__in=[_digest(subject) for subject in troubles])
         for subject, totals in chain(_read_rows(rows), forced):
             if subject in troubles:
-                troubles[subject].add(history.bar_at(totals.last), totals)
+                troubles[subject].add(history.bar_at(totals.first), totals)
         history.troubles = list(troubles.values())
-        history.left_out = len(found) - len(troubles)
+        history.left_out = len(ranked) - len(troubles)
         return history
 
 
@@ -237,9 +240,17 @@ def _harm_by_subject(rows: QuerySet[HistoryRow]) -> dict[Subject, float]:
     return {_subject(text): total for text, total in harms.items() if total}
 
 
+def _found_by_holder(rows: QuerySet[HistoryRow], search: Search) -> Iterator[Subject]:
+    for text, holder in rows.exclude(holder="").values_list("subject", "holder"):
+        subject = _subject(text)
+        if search.finds(*subject, [Holder(**json.loads(holder))]):
+            yield subject
+
+
 def _read_rows(rows: QuerySet[HistoryRow]) -> Iterator[tuple[Subject, Totals]]:
     for row in rows.values("subject", "holder", "longest", "first", "last", *SUMS):
-        subject, text = _subject(row.pop("subject")), row.pop("holder")
+        subject = _subject(row.pop("subject"))
+        text = row.pop("holder")
         holder = Holder(**json.loads(text)) if text else None
         yield subject, Totals(**row, holder=holder)
 

@@ -5,10 +5,10 @@ The package exports ``held_locks()``, so this module must not import a model.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.conf import configured_backends
 from django_distlock.locks import list_records
+from django_distlock.operations.totals import fits
 from django_distlock.records import LockRecord
 
 CONNECT_TIMEOUT = 5
@@ -70,35 +71,65 @@ MYSQL_WAITS = """
 MYSQL_GRANTS = {1227: "PROCESS ON *.*", 1142: "SELECT ON performance_schema.*"}
 
 
-def matches(name: str, pattern: str | None) -> bool:
-    """Match a glob, or else the very name, which may well contain ``[`` or ``*``."""
-    return pattern is None or name == pattern or fnmatchcase(name, pattern)
+@dataclass(frozen=True)
+class Search:
+    """What an operator asks to see, of locks, jobs and the history alike."""
+
+    backend: str | None = None
+    #: A glob for names, or else the very name, which may well contain ``[`` or ``*``.
+    pattern: str | None = None
+    #: Part of a name, or of a holder's host, pid, label or site; or a glob for one.
+    text: str = ""
+
+    def finds(self, backend: str, name: str, holders: Iterable[object] = ()) -> bool:
+        if self.backend not in (None, backend):
+            return False
+        if self.pattern not in (None, name) and not fnmatchcase(name, self.pattern):
+            return False
+        if not self.text or self._is_in(name):
+            return True
+        return any(
+            self._is_in(str(getattr(holder, detail, "")))
+            for holder in holders
+            for detail in ("name", "host", "pid", "label", "site")
+        )
+
+    def finds_template(self, backend: str, template: str) -> bool:
+        """Also find a template, such as ``order:{pk}``, by one of its names."""
+        if self.finds(backend, template):
+            return True
+        if self.backend not in (None, backend):
+            return False
+        # A group such as order:* stands for names too, and a model for its rows.
+        forms = re.sub(r"\*$", "{}", template), template + ":{}"
+        if self.pattern is not None:
+            return any(fits(self.pattern, form) for form in forms)
+        return any(self._could_be_in(form.casefold()) for form in forms)
+
+    def _could_be_in(self, template: str) -> bool:
+        text = self.text.casefold()
+        # The text may be only part of a name: a word, and the value that follows it.
+        words = re.findall(r"\b(\w+[^\w{}]*)\{", template)
+        return fits(text, template) or text.startswith(tuple(words))
+
+    def _is_in(self, value: str) -> bool:
+        text = self.text.casefold()
+        return text in value.casefold() or fnmatchcase(value.casefold(), text)
 
 
 def held_locks(
     backend: str | None = None, pattern: str | None = None
 ) -> list[LockRecord]:
     """Return one record per holder or waiter, each name's in queue order."""
+    aliases = configured_backends() if backend is None else [backend]
+    search = Search(pattern=pattern)
     records = [
         record
-        for alias in (configured_backends() if backend is None else [backend])
+        for alias in aliases
         for record in list_records(alias)
-        if matches(record.name, pattern)
+        if search.finds(alias, record.name)
     ]
     return sorted(records, key=lambda record: (record.backend, record.name))
-
-
-def seconds_held(record: LockRecord, now: datetime) -> float:
-    """Return how long a holder has had the lock, without its wait; 0 for a waiter."""
-    if record.state != "held":
-        return 0
-    return max(0, (now - (record.held_since or record.since)).total_seconds())
-
-
-def seconds_waited(record: LockRecord, now: datetime) -> float:
-    """Return how long a waiter has waited, or a holder did."""
-    until = (record.held_since or record.since) if record.state == "held" else now
-    return max(0, (until - record.since).total_seconds())
 
 
 @contextmanager
@@ -164,11 +195,10 @@ def find_blockers(alias: str) -> list[Blocker]:
     return sorted(blockers, key=lambda blocker: -blocker.waited)
 
 
-def missing_privilege(error: BaseException) -> str | None:
+def missing_grant(error: BaseException) -> str | None:
     """Say what to grant, if that is why ``find_blockers()`` failed."""
-    code = error.args[0] if isinstance(error, Error) and error.args else None
-    if grant := MYSQL_GRANTS.get(code or 0):
-        return f"Waits for rows are not listed. To see them, GRANT {grant}."
+    if isinstance(error, Error) and error.args:
+        return MYSQL_GRANTS.get(error.args[0])
     return None
 
 

@@ -10,31 +10,29 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
-from django.core.signals import setting_changed
-from django.db import OperationalError, connections
+from django.db import OperationalError
 
 from django_distlock.backends.sql import instead_of_listings
 from django_distlock.compat.testing import tests_are_running
+from django_distlock.operations import address, install, replaced_databases  # noqa: F401
 from django_distlock.operations.history import history_database, open_history
 from django_distlock.operations.listing import own_connection
-from django_distlock.operations.totals import Holder, Subject, Totals, admit
-from django_distlock.records import LockRecord
-from django_distlock.signals import incident
+from django_distlock.operations.totals import Subject, Totals
+from django_distlock.records import Holder
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import this_process
+from django_distlock.utils.process import identity
 
-#: Seconds: the shortest wait that counts, the gap between two writes, and how long the
-#: last write may delay the process's exit.
-SHORTEST_WAIT, INTERVAL, EXIT_TIMEOUT = 0.1, 5.0, 2.0
+#: The shortest wait that counts, in seconds.
+SHORTEST_WAIT = 0.1
+#: Seconds between two writes. Trouble that has just begun is written more often.
+INTERVAL, FIRST_INTERVAL = 5.0, 1.0
+#: Seconds by which the last write may delay the process's exit.
+EXIT_TIMEOUT = 2.0
 #: The most incidents that wait to be written. Beyond that, the oldest are dropped.
 MAX_QUEUED = 20_000
 #: The field of ``Totals`` that counts each kind of incident.
@@ -45,93 +43,43 @@ COUNTERS = {
     "row_wait": "row_waits",
     "conflict": "conflicts",
 }
-SWITCH = {"true": True, "1": True, "yes": True, "on": True} | dict.fromkeys(
-    ("false", "0", "no", "off"), False
-)
-
-#: A database's alias, name, host and port.
-Address = tuple[str, ...]
-
-#: The databases as they were before any test runner replaced them.
-_configured: set[Address] = set()
 
 
-def install() -> None:
-    """Start listening. It opens no connection, and starts no thread."""
-    _configured.update(_addresses())
-    _follow_setting()
-    setting_changed.connect(_follow_setting)
-
-
-def _follow_setting(setting: str = "DISTLOCK_HISTORY", **kwargs: Any) -> None:
-    if setting != "DISTLOCK_HISTORY":
-        return
-    if history_is_on():
-        incident.connect(_record)
-    else:
-        incident.disconnect(_record)
-
-
-def history_is_on() -> bool:
-    value = getattr(settings, "DISTLOCK_HISTORY", True)
-    if (on := SWITCH.get(str(value).strip().lower())) is None:
-        raise ImproperlyConfigured(
-            f"DISTLOCK_HISTORY must be True or False, not {value!r}."
-        )
-    return on
-
-
-def _address(alias: str, entry: Mapping[str, Any]) -> Address:
-    return alias, *(str(entry.get(key)) for key in ("NAME", "HOST", "PORT"))
-
-
-def _addresses() -> set[Address]:
-    return {_address(*item) for item in list(connections.settings.items())}
-
-
-@dataclass(slots=True)
-class Incident:
-    """What ``signals.incident`` carried, and when."""
-
-    kind: str
+class Incident(NamedTuple):
     subject: Subject
-    seconds: float
-    holders: Sequence[LockRecord]
-    at: float
+    totals: Totals
     #: The test runner's databases, or None if it did not happen in a test.
-    test_databases: set[Address] | None
+    test_databases: set[tuple[str, ...]] | None
 
-    def belongs_in(self, database: Address) -> bool:
+    def belongs_in(self, database: tuple[str, ...]) -> bool:
         """What happened in a test goes to the test's database, or nowhere."""
         return self.test_databases is None or database in self.test_databases
 
-    def totals(self) -> Totals:
-        totals = Totals(first=self.at, last=self.at)
-        if self.seconds >= SHORTEST_WAIT and self.kind not in {"loss", "conflict"}:
-            totals.waits, totals.waited, totals.longest = 1, self.seconds, self.seconds
-        if self.kind in COUNTERS:
-            setattr(totals, COUNTERS[self.kind], 1)
-        if self.holders:
-            oldest = min(self.holders, key=lambda h: h.held_since or h.since)
-            totals.holder = Holder.of(oldest, self.seconds)
-        return totals
 
-
-def _record(
+def record(
     kind: str,
     name: str,
     template: str,
     backend: str,
     seconds: float = 0,
-    holders: Sequence[LockRecord] = (),
+    reported: float = 0,
+    holder: Holder | None = None,
     **kwargs: Any,
 ) -> None:
-    if seconds < SHORTEST_WAIT and kind in {"wait", "row_wait"}:
+    """Queue what ``signals.incident`` has carried."""
+    now = monotonic()
+    totals = Totals(first=now, last=now, holder=holder)
+    if seconds >= SHORTEST_WAIT:
+        totals.waits = 0 if reported else 1
+        totals.waited = seconds - reported
+        totals.longest = seconds
+        totals.first = now - totals.waited
+    elif kind in {"wait", "row_wait"}:
         return
-    subject = backend, template or name
-    tests = _addresses() - _configured if tests_are_running() else None
-    new = Incident(kind, subject, seconds, holders, monotonic(), tests)
-    current_recorder().add(new)
+    if kind in COUNTERS:
+        setattr(totals, COUNTERS[kind], 1)
+    in_test = replaced_databases() if tests_are_running() else None
+    current_recorder().add(Incident((backend, template or name), totals, in_test))
 
 
 class Recorder:
@@ -184,19 +132,23 @@ class Recorder:
         with self._mutex:
             if self._thread is not threading.current_thread():
                 return  # An interrupt has cut _start() short.
+        young_until = monotonic() + INTERVAL
         while True:
             last_try = self._hurry.is_set()
             refused = not self._write()
+            young = monotonic() < young_until
             if not last_try:
-                self._hurry.wait(INTERVAL)
+                self._hurry.wait(min(FIRST_INTERVAL, INTERVAL) if young else INTERVAL)
+            if young and not self._hurry.is_set():
+                continue
             with self._mutex:
                 # add() appends and then looks for a thread, and we do the reverse. So
                 # either it starts a new one, or this one goes on.
-                thread, self._thread = self._thread, None
+                self._thread = None
                 finished = last_try if refused else not self.queue
                 if finished:
                     return
-                self._thread = thread
+                self._thread = threading.current_thread()
 
     def _write(self) -> bool:
         """Write the queue. If the server refuses to connect, keep it and say so."""
@@ -207,7 +159,9 @@ class Recorder:
         try:
             alias = history_database()
             with instead_of_listings(alias), own_connection(alias) as database:
-                if batch := _sum(unwritten, _address(alias, database.settings_dict)):
+                here = address(alias, database.settings_dict)
+                batch = [(i.subject, i.totals) for i in unwritten if i.belongs_in(here)]
+                if batch:
                     with open_history(database) as tables:
                         unwritten.clear()  # From here, a retry could count them twice.
                         tables.add(batch)
@@ -219,18 +173,10 @@ class Recorder:
         return True
 
 
-def _sum(incidents: Iterable[Incident], database: Address) -> dict[Subject, Totals]:
-    batch: dict[Subject, Totals] = defaultdict(Totals)
-    for each in incidents:
-        if each.belongs_in(database):
-            batch[admit(each.subject, batch)].add(each.totals())
-    return batch
-
-
 _recorders: dict[int, Recorder] = {}
 
 
 def current_recorder() -> Recorder:
     """Return this process's recorder. A forked child leaves its parent's alone."""
-    pid = this_process.pid
+    pid = identity().pid
     return _recorders.get(pid) or _recorders.setdefault(pid, Recorder())

@@ -5,6 +5,7 @@ A ``Release`` first says what it would do, and then does no more than that.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass, field
@@ -16,15 +17,17 @@ from django.utils.translation import gettext as _
 from django_distlock.backends.base import BaseBackend
 from django_distlock.db.fences import fence_for
 from django_distlock.locks import get_backend
+from django_distlock.operations import history_is_on
 from django_distlock.operations.history import ask_history
-from django_distlock.operations.listing import own_connection, seconds_held
-from django_distlock.operations.recorder import history_is_on
-from django_distlock.operations.totals import Holder
-from django_distlock.records import LockRecord
+from django_distlock.operations.listing import own_connection
+from django_distlock.records import Holder, LockRecord
 from django_distlock.utils import logger
 from django_distlock.utils.background import in_background
+from django_distlock.utils.clock import monotonic
 
 IO_TIMEOUT = 2.0
+#: Seconds in which a live holder says who it is, on stores that list it before that.
+DESCRIBED_WITHIN = 1.0
 #: The most other locks that a warning names.
 MAX_NAMED = 10
 
@@ -60,8 +63,37 @@ class Release:
     def __init__(self, alias: str, name: str) -> None:
         self.backend: BaseBackend = get_backend(alias)
         self.name = name
-        self.holders = sorted(self.backend.holders(name), key=lambda h: h.since)
+        self.holders = self._find_holders()
         self.now = datetime.now(timezone.utc)
+
+    def _find_holders(self) -> list[LockRecord]:
+        # Such a holder's id changes once it is described, and would confirm nothing.
+        deadline = monotonic() + DESCRIBED_WITHIN
+        while True:
+            holders = self.backend.holders(self.name)
+            if all(holder.pid for holder in holders) or monotonic() > deadline:
+                return sorted(holders, key=lambda holder: holder.since)
+            time.sleep(0.05)
+
+    def why_nothing_was_released(self) -> str:
+        """Say only what is known: it may have let go, or been released just before."""
+        facts = {"name": self.name}
+        if holders := self._find_holders():
+            facts["holder"] = "; ".join(holder.who for holder in holders[:MAX_NAMED])
+            return (
+                _(
+                    "Nothing was released. “%(name)s” is still held, but not by the"
+                    " holder that you confirmed. It is now held by %(holder)s."
+                )
+                % facts
+            )
+        return (
+            _(
+                "Nothing was released, as nobody holds “%(name)s” now. Its holder had"
+                " finished, or had been released already."
+            )
+            % facts
+        )
 
     def consequences(self) -> Iterator[str]:
         """Yield what else may happen, on stores whose locks live on a connection."""
@@ -85,7 +117,8 @@ class Release:
 
     def carry_out(self, shown: Collection[str], by: str) -> ReleaseOutcome:
         """Release the holders with these ids, and nobody who came after them."""
-        outcome, before = ReleaseOutcome(), self._fencing()[0]
+        outcome = ReleaseOutcome()
+        before, _silent = self._fencing()
         try:
             for holder in self.holders:
                 if holder.id in shown and self.backend.force(holder):
@@ -104,7 +137,7 @@ class Release:
 
     def _record(self, released: list[LockRecord], by: str) -> bool:
         now = datetime.now(timezone.utc)
-        holders = [Holder.of(h, seconds_held(h, now)) for h in released]
+        holders = [Holder.of(h, h.seconds_held(now)) for h in released]
         writing = ask_history(lambda t: t.add_releases(self.backend.alias, by, holders))
         wait([writing], IO_TIMEOUT)
         return writing.done() and not writing.exception()

@@ -7,18 +7,19 @@ silent delays the report by about a second and hides nothing else.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future, TimeoutError
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from itertools import islice
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, router
+from django.utils.translation import gettext as _
 
-from django_distlock.conf import configured_backends, read_config
+from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.jobs.rows import is_alive
+from django_distlock.jobs.schedule import SECOND
 from django_distlock.locks import find_cycles, get_backend, list_records
 from django_distlock.models.tables import Clock, Job
 from django_distlock.operations.history import (
@@ -29,12 +30,10 @@ from django_distlock.operations.history import (
 )
 from django_distlock.operations.listing import (
     Blocker,
+    Search,
     databases_with_blockers,
     find_blockers,
-    matches,
-    missing_privilege,
-    seconds_held,
-    seconds_waited,
+    missing_grant,
 )
 from django_distlock.records import LockRecord
 from django_distlock.utils.background import in_background
@@ -44,7 +43,9 @@ from django_distlock.utils.text import describe_error
 #: Seconds in which a store must answer at all, and then finish its listing.
 ANSWER, LISTING = 1.2, 10.0
 FAILURES = (BackendUnavailable, ImproperlyConfigured, OSError, TimeoutError, Error)
-MAX_JOBS = 200
+#: A job is overdue once it is late by this part of its interval, or by five minutes.
+GRACE, LONGEST_GRACE = 0.2, 300 * SECOND
+EVERYTHING = Search()
 
 
 @dataclass
@@ -73,7 +74,7 @@ class LockStatus:
         return self.holders + self.waiters
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class JobStatus:
     name: str
     backend: str
@@ -87,126 +88,134 @@ class JobStatus:
     pid: int
     #: "running", "succeeded", "failed" or "interrupted".
     outcome: str
+    #: When its next run should start, if it has a schedule.
+    due: datetime | None = None
+    overdue: bool = False
 
-
-@dataclass(frozen=True)
-class HistoryQuery:
-    #: In seconds, back from now.
-    period: float
-    #: Takes a backend's alias, and a template or a name.
-    wanted: Callable[[str, str], bool]
-    #: The most templates to list.
-    limit: int | None = None
+    @property
+    def failed(self) -> bool:
+        return self.outcome in {"failed", "interrupted"}
 
 
 @dataclass
 class Report:
     now: datetime
     backends: list[BackendStatus]
-    #: The most troubled first.
+    #: All of them, whatever the search, with the most troubled first.
     locks: list[LockStatus]
     deadlocks: list[list[LockRecord]]
     blockers: list[Blocker] = field(default_factory=list)
+    #: All of them too: the failed, then the overdue, then the latest.
     jobs: list[JobStatus] = field(default_factory=list)
     #: ``None`` unless it was asked for, and could be read.
     history: History | None = None
     #: What could not be found out, apart from backends.
     problems: list[str] = field(default_factory=list)
 
+    def locks_found_by(self, search: Search) -> list[LockStatus]:
+        return [s for s in self.locks if search.finds(s.backend, s.name, s.records)]
+
+    def jobs_found_by(self, search: Search) -> list[JobStatus]:
+        return [job for job in self.jobs if search.finds(job.backend, job.name, [job])]
+
+    def note(self, what: str, error: BaseException) -> None:
+        self.problems.append(f"{what}: {_describe(error)}")
+
 
 def gather(
     backend: str | None = None,
-    pattern: str | None = None,
-    older_than: float = 0,
-    history: HistoryQuery | None = None,
+    history: float | None = None,
+    search: Search = EVERYTHING,
+    limit: int | None = None,
 ) -> Report:
-    """Report on one backend or all, and on the names that match a glob or all."""
-    aliases = configured_backends() if backend is None else [read_config(backend).alias]
+    """Report on one backend, or on all.
+
+    ``history`` is the number of seconds to look back. Of the templates that ``search``
+    finds there, the worst ``limit`` are listed.
+    """
+    aliases = configured_backends() if backend is None else [backend]
     deadline = monotonic() + ANSWER
     probes = [BackendProbe(alias) for alias in aliases]
-    searches = {a: in_background(find_blockers, a) for a in databases_with_blockers()}
-    reading = history and ask_history(
-        lambda tables: tables.read(history.period, history.wanted, history.limit)
-    )
+    blockers = {a: in_background(find_blockers, a) for a in databases_with_blockers()}
+    reading = None
+    if history is not None:
+        reading = ask_history(lambda tables: tables.read(history, search, limit))
+
     records = [record for probe in probes for record in probe.records(deadline)]
-    now, cycles = datetime.now(timezone.utc), find_cycles(records)
-    locks = [
-        status
-        for status in _group(records, cycles, now)
-        if matches(status.name, pattern) and status.held >= older_than
-    ]
-    report = Report(now, [probe.status for probe in probes], locks, cycles)
-    silent = _add_blockers(report, searches, deadline)
+    now = datetime.now(timezone.utc)
+    cycles = find_cycles(records)
+    backends = [probe.status for probe in probes]
+    report = Report(now, backends, _group(records, cycles, now), cycles)
+    silent = _add_blockers(report, blockers, deadline)
     if router.db_for_write(Job) not in silent:
-        _add_jobs(report, records, backend, pattern)
+        try:
+            report.jobs = sorted(_jobs(report), key=_troubled_first)
+        except Error as error:
+            report.note(_("Jobs"), error)
     if reading:
         timeout = 0 if history_database() in silent else LISTING
         try:
             report.history = reading.result(timeout)
         except Exception as error:  # noqa: BLE001 (the live locks must still be shown)
-            report.problems.append(f"History: {_describe(error)}")
+            report.note(_("History"), error)
     return report
 
 
 def _add_blockers(
-    report: Report, searches: dict[str, Future[list[Blocker]]], deadline: float
+    report: Report, answers: dict[str, Future[list[Blocker]]], deadline: float
 ) -> set[str]:
     """Return the databases that did not answer."""
     silent = set()
-    for alias, search in searches.items():
+    for alias, answer in answers.items():
         try:
-            report.blockers += search.result(max(0, deadline - monotonic()))
+            report.blockers += answer.result(max(0, deadline - monotonic()))
         except Exception as error:  # noqa: BLE001 (a TestCase may forbid the alias)
-            if not (advice := missing_privilege(error)):
+            report.note(_("Database “%s”") % alias, error)
+            if not missing_grant(error):
                 silent.add(alias)
-            report.problems.append(f"Database {alias!r}: {advice or _describe(error)}")
     return silent
 
 
-def _add_jobs(
-    report: Report, records: list[LockRecord], backend: str | None, pattern: str | None
-) -> None:
+def _jobs(report: Report) -> Iterator[JobStatus]:
+    """Yield each job that has ever run, the latest first."""
     listed = {status.alias for status in report.backends if status.ok}
-    held = {(r.backend, r.name) for r in records if r.state == "held"}
-    try:
-        jobs = _latest_jobs(backend, pattern)
-    except Error as error:
-        report.problems.append(f"Jobs: {_describe(error)}")
-        return
-    for job in jobs:
-        name = json.loads(job.name)
-        died = (
+    held = {(status.backend, status.name) for status in report.locks if status.holders}
+    jobs = Job.objects.using(router.db_for_write(Job)).exclude(started=0)
+    now = jobs.values_list(Clock(), flat=True).first() or 0
+    for job in jobs.order_by("-started", "pk"):
+        status = _job_status(job, now)
+        if (
             job.outcome == Job.RUNNING
             and job.backend in listed
-            and (job.backend, name) not in held
-            and vars(job)["now"] - job.started > 1e6  # Its lock has had time to show.
+            and (job.backend, status.name) not in held
+            and now - job.started > SECOND  # Its lock has had time to show.
             and not is_alive(job)  # It may only have lost its lock.
-        )
-        status = JobStatus(
-            name=name,
-            backend=job.backend,
-            per=job.period / 1e6 or None,
-            cron=None if job.period else job.cron,
-            started=to_datetime(job.started / 1e6),
-            seconds=job.finished and (job.finished - job.started) / 1e6,
-            host=job.host,
-            pid=job.pid,
-            outcome="interrupted" if died else job.outcome,
-        )
-        report.jobs.append(status)
+        ):
+            status.outcome = "interrupted"
+        yield status
 
 
-def _latest_jobs(backend: str | None, pattern: str | None) -> list[Job]:
-    """Return the rows of the latest runs, each with the database's time as ``now``."""
-    jobs = Job.objects.using(router.db_for_write(Job))
-    jobs = jobs.exclude(started=0).order_by("-started")
-    if backend is not None:
-        jobs = jobs.filter(backend=backend)
-    if pattern is not None:
-        names = jobs.values_list("pk", "name")
-        found = (pk for pk, name in names if matches(json.loads(name), pattern))
-        jobs = jobs.filter(pk__in=list(islice(found, MAX_JOBS)))
-    return list(jobs.annotate(now=Clock())[:MAX_JOBS])
+def _job_status(job: Job, now: int) -> JobStatus:
+    status = JobStatus(
+        name=json.loads(job.name),
+        backend=job.backend,
+        per=job.period / SECOND or None,
+        cron=None if job.period else job.cron,
+        started=to_datetime(job.started / SECOND),
+        seconds=job.finished and (job.finished - job.started) / SECOND,
+        host=job.host,
+        pid=job.pid,
+        outcome=job.outcome,
+    )
+    if due := job.period and job.anchor + job.period:
+        interval = job.period or due - job.anchor
+        status.due = to_datetime(due / SECOND)
+        status.overdue = now > due + min(GRACE * interval, LONGEST_GRACE)
+    return status
+
+
+def _troubled_first(job: JobStatus) -> tuple[bool, bool]:
+    return not job.failed, not job.overdue
 
 
 class BackendProbe:
@@ -239,12 +248,15 @@ class BackendProbe:
         except FAILURES as error:
             self.status.error = _describe(error)
             return []
-        self.status.ok, self.status.latency_ms = True, round(latency * 1000, 2)
+        self.status.ok = True
+        self.status.latency_ms = round(latency * 1000, 2)
         return records
 
 
 def _describe(error: BaseException) -> str:
-    return describe_error(error) or "It did not answer in time."
+    if grant := missing_grant(error):
+        return _("Waits for rows are not listed. To see them, %s.") % f"GRANT {grant}"
+    return describe_error(error) or _("It did not answer in time.")
 
 
 def _group(
@@ -257,10 +269,10 @@ def _group(
         status = locks[key]
         if record.state == "held":
             status.holders.append(record)
-            status.held = max(status.held, seconds_held(record, now))
+            status.held = max(status.held, record.seconds_held(now))
         else:
             status.waiters.append(record)
-            status.waited = max(status.waited, seconds_waited(record, now))
+            status.waited = max(status.waited, record.seconds_waited(now))
     for status in locks.values():
         # Some stores list holders in an order that changes as they renew.
         status.holders.sort(key=lambda record: record.since)

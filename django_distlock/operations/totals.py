@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
-from django_distlock.records import LockRecord
+from django_distlock.records import Holder, worst
 
 #: A backend's alias and a template. For rows: a database's alias and a model's label.
 Subject = tuple[str, str]
@@ -22,31 +22,6 @@ FAILURE_WEIGHT, CONFLICT_WEIGHT = 10, 1
 MAX_NAMES, MAX_GROUPS, MAX_TEMPLATES = 50, 75, 100
 #: The fields of ``Totals`` that add up, and have a column in the history.
 SUMS = "waits", "waited", "timeouts", "losses", "deadlocks", "row_waits", "conflicts"
-
-
-@dataclass(frozen=True)
-class Holder:
-    """Who had the lock in an incident."""
-
-    name: str
-    host: str
-    pid: int
-    label: str
-    site: str
-    #: Its database connection, which may be all that is known of it.
-    session: int | None
-    #: How long the other caller waited or, if the lock was lost, how long it was held.
-    seconds: float
-
-    @classmethod
-    def of(cls, record: LockRecord, seconds: float) -> Holder:
-        who = record.host, record.pid, record.label, record.site, record.session
-        return cls(record.name, *who, seconds)
-
-    def __str__(self) -> str:
-        if not self.pid:
-            return f"database connection {self.session}"
-        return f"{self.host} pid {self.pid} {self.site} {self.label}".strip()
 
 
 @dataclass
@@ -63,7 +38,7 @@ class Totals:
     row_waits: int = 0
     conflicts: int = 0
     forced: int = 0
-    #: When the first and the last incident were.
+    #: When the first incident began, and when the last was still going on.
     first: float = math.inf
     last: float = -math.inf
     holder: Holder | None = None
@@ -72,10 +47,20 @@ class Totals:
         for name in (*SUMS, "forced"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest = max(self.longest, other.longest)
-        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
-        mine, theirs = self.holder, other.holder
-        if theirs and (mine is None or theirs.seconds > mine.seconds):
-            self.holder = theirs
+        self.first = min(self.first, other.first)
+        self.last = max(self.last, other.last)
+        self.holder = worst(self.holder, other.holder)
+
+    def split(self, step: int) -> Iterator[Totals]:
+        """Share one incident's wait among the intervals that it ran through."""
+        rest = self
+        while (end := (rest.first // step + 1) * step) <= rest.last:
+            part = Totals(first=rest.first, last=end, longest=rest.longest)
+            part.waited = min(end - rest.first, rest.waited)
+            part.holder = rest.holder
+            yield part
+            rest = replace(rest, first=end, waited=rest.waited - part.waited)
+        yield rest
 
     @property
     def failures(self) -> int:
@@ -102,7 +87,9 @@ def admit(subject: Subject, admitted: Collection[Subject]) -> Subject:
         return subject
     prefix = re.match(r"\D*?[:/]|\D*(?=\d)", template)
     group = backend, f"{prefix[0]}*" if prefix else template
-    return group if group in admitted or len(admitted) < MAX_GROUPS else (backend, "*")
+    if group in admitted or len(admitted) < MAX_GROUPS:
+        return group
+    return backend, "*"
 
 
 def fits(name: str, template: str) -> bool:

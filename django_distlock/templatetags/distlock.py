@@ -1,16 +1,17 @@
-"""``{% idempotency_field %}``, and the filters of the dashboard's templates."""
+"""``{% idempotency_field %}``, and the dashboard's own tags and filters."""
 
 from __future__ import annotations
 
 import uuid
+from typing import Any
 
 from django import template
+from django.core.paginator import Page
 from django.forms import HiddenInput
 from django.utils.html import format_html
 from django.utils.safestring import mark_safe
 
 from django_distlock.utils.text import age, brief, printable
-from django_distlock.views.identity import FIELD, mark_visitor
 
 #: The Back button shows a page again without asking the server. Each showing needs a
 #: key of its own, or a second purchase would be taken for a repeat of the first.
@@ -35,9 +36,26 @@ def distlock_site(site: str) -> str:
     return printable("/".join(site.split("/")[-2:]))
 
 
+@register.inclusion_tag("admin/django_distlock/pages.html", takes_context=True)
+def distlock_pages(
+    context: template.Context, page: Page[Any], key: str, label: str, anchor: str = ""
+) -> dict[str, Any]:
+    """Link to a table's other pages, whose number is ``key`` in the query string."""
+    query = context["request"].GET.copy()
+    links = []
+    for number in page.paginator.get_elided_page_range(page.number):
+        query[key] = number
+        is_page = isinstance(number, int)
+        links.append((number, f"?{query.urlencode()}{anchor}" if is_page else None))
+    return {"page": page, "links": links, "label": label}
+
+
 @register.simple_tag(takes_context=True)
 def idempotency_field(context: template.Context) -> str:
     """Render the hidden field that lets ``@idempotent`` recognise a resent form."""
+    # Django imports every library of tags as it starts, used or not.
+    from django_distlock.views.identity import FIELD, mark_visitor
+
     request = getattr(context, "request", None)
     user = getattr(request, "user", None)
     if request and not (user and user.is_authenticated):

@@ -1,23 +1,36 @@
 """The dashboard in a real browser, served by ``runserver``."""
 
+import json
+import threading
+import time
 from contextlib import ExitStack
 from subprocess import DEVNULL
 
 import pytest
+from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 
-from django_distlock import lock
-from django_distlock.operations.totals import Holder
-from tests.support.browser import chromium, log_in
-from tests.support.history import happened
-from tests.support.locks import await_waiters, in_thread
+from django_distlock import atomic_lock, lock, once
+from django_distlock.models.tables import Job
+from django_distlock.records import Holder
+from tests.app.models import Tally
+from tests.support.browser import (
+    check_every_screen,
+    chromium,
+    each_screen,
+    log_in,
+    overflowing,
+)
+from tests.support.history import happened, history
+from tests.support.locks import await_waiters, in_thread, listed
 from tests.support.programs import await_port
-from tests.support.servers import HOST, free_port
+from tests.support.servers import HOST, eventually, free_port
 
 pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.slow]
 
 LONG = "x" * 300
+HOUR = 3600 * 10**6
 
 
 def aside(function, *args):
@@ -79,6 +92,14 @@ def show(page, *names):
         if (shown := tuple(cell.split()[0] for cell in cells)) == names:
             break
     assert shown == names
+
+
+def check_screens(page):
+    """The accessibility check needs timers, so the page is paused in their stead."""
+    for button in page.locator("#distlock-pause").all():
+        button.click()
+    page.clock.resume()
+    check_every_screen(page, "#distlock")
 
 
 def notice(page):
@@ -162,6 +183,15 @@ def test_the_history_has_a_chart_and_periods(page):
     assert (wait["x"] - chart["x"]) / chart["width"] == pytest.approx(0.5, abs=0.03)
     assert (timeout["x"] - chart["x"]) / chart["width"] == pytest.approx(1, abs=0.04)
     assert timeout["height"] > 4 * wait["height"] > 0
+    # The bars' times are there for a keyboard, and for a finger.
+    for _ in each_screen(page):
+        assert row.locator(".distlock-axis").is_visible()
+        assert not row.locator("li:visible").count()
+        row.locator("summary").press("Enter")
+        latest, earliest = row.locator("li:visible").all_inner_texts()
+        assert latest.endswith(": waited 20.0s, failed 1")
+        assert earliest.endswith(": waited 5.0s, failed 0")
+        row.locator("summary").click()
     page.click("text=7 days")
     page.wait_for_selector(
         "#distlock-history tbody tr:first-child:has-text('9 losses')"
@@ -176,13 +206,140 @@ def test_both_pages_fit_a_phone(page, hold):
     for _ in range(2):
         hold(LONG, limit=2, label=LONG)
     show(page, LONG)
-    overflowing = """[...document.querySelectorAll("#content *")]
-        .filter((element) => element.getBoundingClientRect().right > 320).length"""
-    assert page.evaluate(overflowing) == 0
+    assert not overflowing(page, "#content")
     page.click("#distlock-locks a")
     page.check("[name=holder] >> nth=0")
-    assert page.evaluate(overflowing) == 0
+    assert not overflowing(page, "#content")
     page.click("text=Yes, release it")
     page.wait_for_selector("#distlock-releases")
-    assert page.evaluate(overflowing) == 0
+    assert not overflowing(page, "#content")
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_a_stall_is_shown_while_it_lasts_with_the_holder_that_causes_it(page, hold):
+    def take_turn(pk, label):
+        with lock(f"order:{pk}", label=label):
+            if label == "import":
+                handed_over.append(time.time())
+                assert done.wait(60)
+
+    def row_text():
+        aside(history)
+        refresh(page)
+        return page.inner_text("#distlock-history tbody")
+
+    done, handed_over = threading.Event(), []
+    first = hold("order:7", label="checkout")
+    waiters = []
+    for place, label in enumerate(["import", "checkout", "checkout"], 1):
+        waiters.append(in_thread(take_turn, 7, label))
+        aside(await_waiters, "order:7", place)
+    aside(first.release)
+    eventually(lambda: "import" in row_text())
+    assert len(aside(listed, "order:7", "waiting")) == 2
+    happened(0, "shop.Item", conflicts=2, losses=1)
+    refresh(page)
+    held_for = page.inner_text("#distlock-locks [data-label='Held for']")
+    assert float(held_for.strip(" s\n")) < time.time() - handed_over[0] + 0.2
+    for summary in page.locator("summary").all():
+        summary.click()
+    for _ in each_screen(page):
+        worst = page.locator("[data-label='Worst holder']", has_text="import")
+        assert "while others waited" in worst.inner_text()
+    check_screens(page)
+    done.set()
+    for waiter in waiters:
+        waiter.result(20)
+
+
+def test_a_double_click_releases_a_writing_holder_and_is_logged(page, spawn):
+    def write():
+        with atomic_lock("a"):
+            Tally.objects.create()
+            yield
+
+    holder = spawn(write)
+    holder.result()
+    show(page, "a")
+    page.click("#distlock-locks a")
+    check_screens(page)
+    # As a hand does it: the second click comes while the first is being answered.
+    page.locator("#distlock button").evaluate(
+        "(button) => { button.click(); setTimeout(() => button.click(), 100); }"
+    )
+    page.wait_for_selector("#distlock-releases")
+    messages = page.inner_text(".messagelist")
+    assert "Released “a”" in messages
+    assert "Nothing was released" not in messages
+    holder.kill()
+    assert eventually(lambda: aside(LogEntry.objects.count)) == 1
+    check_every_screen(page, "#distlock")
+
+
+def test_the_search_finds_history_and_any_of_many_jobs(page):
+    def search(text):
+        page.fill("#distlock [name=q]", text)
+        with page.expect_navigation():
+            page.press("#distlock [name=q]", "Enter")
+
+    def names(table):
+        cells = page.locator(f"#distlock-{table} tbody th").all_inner_texts()
+        return [cell.split()[0] for cell in cells]
+
+    def add_jobs():
+        once("digest", per="1h")(lambda: None)()
+        job = Job.objects.values().get()
+        Job.objects.update(anchor=job["anchor"] - 2 * HOUR, started=1)
+        Job.objects.bulk_create(
+            Job(**job | {"id": str(n), "name": json.dumps(f"sync:{n}"), "started": n})
+            for n in range(2, 252)
+        )
+
+    aside(add_jobs)
+    happened(0, "order:{id}", timeouts=1)
+    happened(0, "invoice:{id}", timeouts=1)
+    refresh(page)
+    assert names("jobs")[:2] == ["digest", "sync:251"]
+    assert "overdue by 1h" in page.inner_text("#distlock-jobs tbody tr")
+    assert page.locator("#distlock-jobs thead th").count() == 5
+    page.click("#distlock-jobs nav >> text=13")
+    assert names("jobs")[-1] == "sync:2"
+    check_screens(page)
+    search("order:7")
+    assert (names("history"), names("jobs")) == (["order:{id}"], [])
+    search("SYNC:25")
+    assert names("jobs") == ["sync:251", "sync:250", "sync:25"]
+
+
+def test_a_refresh_leaves_in_place_what_is_being_read(page, hold):
+    def top_of(selector):
+        return round(page.locator(selector).bounding_box()["y"])
+
+    held = {f"n{number:02}": hold(f"n{number:02}") for number in range(16)}
+    for number in range(16):
+        happened(0, f"template{number}", timeouts=1)
+    show(page, *held)
+    for screen in each_screen(page):
+        if "dark" in screen:
+            continue
+        # The row at the top of the window goes to the end of the table.
+        name = list(held)[4]
+        row = page.locator(f"#distlock-locks [data-key='default {name}']")
+        row.evaluate("(row) => row.scrollIntoView()")
+        before = top_of("#distlock-locks")
+        aside(held.pop(name).release)
+        held[name] = hold(name)
+        show(page, *held)
+        assert top_of("#distlock-locks") == before < 0
+
+        # The table above the one in view gains a row, and then loses it.
+        page.locator("#distlock-history tbody tr").nth(1).evaluate(
+            "(row) => row.scrollIntoView()"
+        )
+        before = top_of("#distlock-history")
+        extra = hold("extra")
+        show(page, *held, "extra")
+        assert top_of("#distlock-history") == pytest.approx(before, abs=1)
+        aside(extra.release)
+        show(page, *held)
+        assert top_of("#distlock-history") == pytest.approx(before, abs=1)

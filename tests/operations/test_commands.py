@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 from contextlib import closing, contextmanager
+from datetime import datetime
 from functools import partial
 from io import StringIO
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from django_distlock import LockLost, atomic_lock, lock, once
 from django_distlock.management.commands import distlock_status
 from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
+from django_distlock.testing import advance
 from tests.app.models import Tally
 from tests.support.history import history
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
@@ -81,7 +83,7 @@ def test_status_and_release_work_across_processes(store, spawn):
 @pytest.mark.django_db
 def test_the_table_is_aligned_plain_and_most_troubled_first():
     once("digest", per=60)(lambda: None)()
-    once("invoices", cron="0 3 1 * *")(lambda: None)()
+    once("invoices", cron="* * * * *")(lambda: None)()
     with lock("calm"), lock(HOSTILE, label="\x1b]0;x\x07").acquire():
         waiter = in_thread(lambda: lock(HOSTILE).acquire().release())
         await_waiters(HOSTILE)
@@ -100,7 +102,7 @@ def test_the_table_is_aligned_plain_and_most_troubled_first():
         "held",
     ]
     assert re.search("digest +1m ", text)
-    assert "invoices  0 3 1 * *" in text
+    assert "invoices  * * * * *" in text
 
 
 @pytest.mark.django_db
@@ -142,13 +144,28 @@ def test_watch_lists_jobs_again_after_its_connection_was_ended(database, monkeyp
 
 
 @pytest.mark.django_db
-def test_a_pattern_finds_a_job_behind_many_newer_ones(monkeypatch):
-    monkeypatch.setattr("django_distlock.operations.report.MAX_JOBS", 2)
-    for number, name in enumerate(["digest", "sync:1", "sync:2", "sync:3"], 1):
-        once(name, per=60)(lambda: None)()
-        Job.objects.filter(name=json.dumps(name)).update(started=number)
-    assert [job.name for job in gather().jobs] == ["sync:3", "sync:2"]
-    assert [job.name for job in gather(pattern="dig*").jobs] == ["digest"]
+def test_every_job_is_listed_and_the_overdue_come_first():
+    def jobs(*args):
+        return json.loads(command("distlock_status", "--json", *args)[0])["jobs"]
+
+    once("daily", per="1d")(lambda: None)()
+    once("hourly", per="1h")(lambda: None)()
+    once("yearly", cron="* * * * *")(lambda: None)()
+    Job.objects.filter(name='"yearly"').update(cron="0 0 1 1 * UTC")
+    for number in range(250):
+        once(f"sync:{number}", per="1d")(lambda: None)()
+    assert not any(job["overdue"] for job in jobs())
+    with advance("61m"):
+        assert not jobs("hourly")[0]["overdue"]
+    with advance("66m"):
+        first, second, *rest = jobs()
+        assert (first["name"], first["overdue"]) == ("hourly", True)
+        assert (second["name"][:5], second["overdue"]) == ("sync:", False)
+        assert len(rest) == 251
+        assert command("distlock_status")[0].count("overdue by") == 1
+    (daily,) = jobs("dai*")
+    started, due = map(datetime.fromisoformat, (daily["started"], daily["due"]))
+    assert (due - started).total_seconds() == pytest.approx(86_400, abs=1)
 
 
 @pytest.mark.stores("redis+sqlite")

@@ -14,7 +14,7 @@ from django.utils.html import escape
 from django_distlock import lock, testing
 from django_distlock.admin import LockAdmin
 from django_distlock.models.tables import Lock
-from django_distlock.operations.totals import Holder
+from django_distlock.records import Holder
 from tests.operations.test_commands import HOSTILE, LOCMEM
 from tests.support.history import happened
 from tests.support.locks import await_waiters, in_thread
@@ -125,7 +125,8 @@ def test_a_long_queue_says_how_many_are_not_shown(admin_client):
         await_waiters("a", 55)
         page = admin_client.get(URL).text
     wait(waiters)
-    assert (page.count("<li data-key"), "and 5 more" in page) == (50, True)
+    locks = page.partition("distlock-locks")[2].partition("</section>")[0]
+    assert (locks.count("<li "), "and 5 more" in locks) == (50, True)
 
 
 def test_one_holder_of_a_semaphore_is_released_and_the_filter_kept(no_history):
@@ -163,5 +164,7 @@ def test_the_history_is_ranked_searched_and_stays_text(admin_client, no_history)
     assert ("and 2 more" in page, "<script>alert" in page) == (True, False)
     assert templates("history=6H")[0] == "Order:{pk}"
     assert templates("history=1d&q=order:7") == ["Order:{pk}"]
-    assert templates("q=n3") == ["n3"]
+    assert templates("q=alert") == [HOSTILE]
+    happened(0, "n3", waits=1, holder=Holder("n3", "web", 7, "Import", "", None, 1))
+    assert templates("q=import") == templates("q=n3") == ["n3"]
     assert templates("backend=other") == []

@@ -62,11 +62,11 @@ def test_the_dashboard_times_releases_and_remembers(store):
 
 @pytest.mark.stores("locmem")
 def test_older_than_goes_by_the_time_held(store, monkeypatch):
-    def earlier(field):
+    def earlier(*fields):
         def records(alias):
             (record,) = list_records(alias)
-            moment = getattr(record, field) - timedelta(hours=2, seconds=1)
-            return [replace(record, **{field: moment})]
+            gap = timedelta(hours=2, seconds=1)
+            return [replace(record, **{f: getattr(record, f) - gap for f in fields})]
 
         monkeypatch.setattr("django_distlock.operations.report.list_records", records)
 
@@ -74,7 +74,7 @@ def test_older_than_goes_by_the_time_held(store, monkeypatch):
         earlier("since")
         assert command("distlock_status", "--older-than", "1h")[1] == 0
         assert re.search(r" held +[\d.]+s +2h ", command("distlock_status")[0])
-        earlier("held_since")
+        earlier("since", "held_since")
         assert command("distlock_status", "--older-than", "1h")[1] == 1
 
 

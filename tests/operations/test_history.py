@@ -1,11 +1,13 @@
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import threading
-from datetime import datetime, timezone
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
-from time import sleep
+from time import sleep, time
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -14,13 +16,15 @@ from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
 
-from django_distlock import LockRecord, VersionConflict, lock
+from django_distlock import VersionConflict, lock
 from django_distlock.checks import check_spelling
-from django_distlock.operations import recorder
+from django_distlock.operations import install, recorder
 from django_distlock.operations.history import HOUR, WEEK, ask_history
+from django_distlock.operations.listing import Search
 from django_distlock.operations.recorder import current_recorder
 from django_distlock.operations.report import gather
-from django_distlock.operations.totals import MAX_TEMPLATES, Holder, admit, fits
+from django_distlock.operations.totals import MAX_TEMPLATES, Totals, admit, fits
+from django_distlock.records import Holder
 from django_distlock.signals import incident
 from tests.app.models import Item, Tally
 from tests.operations.test_commands import HOSTILE, command
@@ -34,18 +38,16 @@ pytestmark = pytest.mark.usefixtures("no_history")
 
 def report(kind, template, seconds=1.0, name=None, site=None):
     """Send an incident with exact figures, which a real one would not have."""
-    now, name = datetime.now(timezone.utc), name or template
-    holder = LockRecord(
-        "default", name, "held", False, 1, "web", 7, "job", site, now, ""
-    )
+    name = name or template
+    holder = Holder(name, "web", 7, "job", site, None, seconds, kind != "loss")
     incident.send(
         None,
         kind=kind,
         name=name,
         template=template,
         backend="default",
-        seconds=seconds,
-        holders=[holder] if site else [],
+        seconds=0 if kind == "loss" else seconds,
+        holder=holder if site else None,
     )
 
 
@@ -72,11 +74,12 @@ def test_incidents_add_up_by_template_and_the_worst_comes_first(database):
         assert [found["order:{pk}"][key] for key in keys] == [3, 6, 3, 2, 0, 1]
         assert [found[HOSTILE][key] for key in keys] == [0, 0, 0, 0, 1, 0]
         assert found["order:{pk}"]["holder"] == vars(
-            Holder("order:1", "web", 7, "job", "slow.py:1", None, 2)
+            Holder("order:1", "web", 7, "job", "slow.py:1", None, 2, True)
         )
         rows = found["app.Tally"]
         assert (rows["waits"], rows["row_waits"], rows["conflicts"]) == (1, 1, 1)
     report("wait", "order:{pk}", 9, "order:5", site="slowest.py:1")
+    report("loss", "order:{pk}", 99, "order:6", site="kept-nobody-waiting.py:1")
     assert history()["order:{pk}"]["holder"]["site"] == "slowest.py:1"
     assert list(history("order:*")) == list(history("order:7")) == ["order:{pk}"]
     text, code = command("distlock_status", history="1h")
@@ -99,6 +102,56 @@ def test_a_period_covers_only_its_own_incidents_and_old_rows_go(database):
     rows = count_rows()
     happened(WEEK + HOUR, "last week", timeouts=1)
     assert count_rows() == rows == 7
+
+
+def test_a_long_wait_is_counted_in_each_interval_that_it_ran_through(database):
+    ended = time()
+    report("row_wait", "app.Tally", 3 * HOUR)
+    for period in "6h", "7d":
+        entry = history(period=period)["app.Tally"]
+        assert (entry["waits"], entry["longest"]) == (1, 3 * HOUR)
+        assert entry["waited"] == pytest.approx(3 * HOUR)
+        first = datetime.fromisoformat(entry["first"]).timestamp()
+        assert first == pytest.approx(ended - 3 * HOUR, abs=5)
+    assert history(period="1h")["app.Tally"]["waited"] == pytest.approx(HOUR, abs=65)
+    (trouble,) = gather(history=6 * HOUR).history.troubles
+    assert len(trouble.bars) in (30, 31)
+    assert max(bar.waited for bar in trouble.bars.values()) == pytest.approx(360)
+
+
+@pytest.mark.django_db
+def test_splitting_a_wait_keeps_its_seconds_and_its_counts():
+    @given(st.floats(1e9, 2e9), st.floats(0, 500))
+    def check(first, waited):
+        whole = Totals(1, waited, waited, timeouts=1, first=first, last=first + waited)
+        total = Totals()
+        for part in whole.split(60):
+            assert 0 <= part.waited <= 60.001
+            total.add(part)
+        assert total.waited == pytest.approx(waited)
+        assert replace(total, waited=waited) == whole
+
+    check()
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("order:{id}", "order:7"),
+        ("order:{order.id}:pdf", "order:7:pdf"),
+        ("{tenant}/order-{id}", "acme/order-7"),
+        ("order:*", "order:7"),
+        ("shop.Order", "shop.Order:7"),
+    ],
+)
+def test_a_name_finds_the_template_that_it_was_counted_under(template, name):
+    happened(0, template, timeouts=1)
+    happened(0, "invoice:{id}", timeouts=1)
+    assert list(history(name)) == [template]
+    for text in name, name.upper(), re.search("order.7", name, re.I)[0]:
+        found = gather(history=HOUR, search=Search(text=text)).history.troubles
+        assert [trouble.template for trouble in found] == [template]
 
 
 @pytest.mark.django_db
@@ -298,8 +351,9 @@ def test_it_can_be_switched_off(settings, admin_client, off):
     settings.DISTLOCK_HISTORY = True
     report("timeout", "a")
     assert list(history()) == ["a"]
+    settings.DISTLOCK_HISTORY = "1h"
     with pytest.raises(ImproperlyConfigured, match="DISTLOCK_HISTORY"):
-        settings.DISTLOCK_HISTORY = "1h"
+        install()
 
 
 @pytest.mark.django_db

@@ -22,7 +22,7 @@ def history(*args, period="1h"):
 def happened(ago, template, backend="default", **counts):
     """Write totals as if they were from so many seconds ago."""
     at = monotonic() - ago
-    batch = {(backend, template): Totals(first=at, last=at, **counts)}
+    batch = [((backend, template), Totals(first=at, last=at, **counts))]
     ask_history(lambda tables: tables.add(batch)).result(20)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from django.core.management import CommandError, CommandParser
 
 from django_distlock.management.base import LockCommand
-from django_distlock.operations.listing import seconds_held
 from django_distlock.operations.release import Release
 from django_distlock.utils.text import brief, printable
 
@@ -47,7 +46,7 @@ class Command(LockCommand):
             raise CommandError("Nothing was released.")
         outcome = release.carry_out({h.id for h in release.holders}, by=_operator())
         if not outcome.released:
-            raise CommandError("That holder has gone by itself. Nothing was released.")
+            raise CommandError(printable(release.why_nothing_was_released()))
         self.stdout.write(self.style.SUCCESS("Released."))
         for line in list(outcome.warnings()) or [ALL_CLEAR]:
             self._say(line)
@@ -56,7 +55,7 @@ class Command(LockCommand):
 
     def _describe(self, release: Release) -> None:
         for holder in release.holders:
-            held = brief(seconds_held(holder, release.now))
+            held = brief(holder.seconds_held(release.now))
             self._say(
                 f"{release.name!r} on {holder.backend!r} has been held for {held}"
                 f" by {holder.who} (id {holder.id})."

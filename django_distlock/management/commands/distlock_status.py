@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
 from django.core.management import CommandError, CommandParser
 from django.db import close_old_connections
 
+from django_distlock.conf import read_config
 from django_distlock.management.base import LockCommand, seconds
+from django_distlock.operations import history_is_on
 from django_distlock.operations.history import History, Trouble, to_datetime
-from django_distlock.operations.listing import matches, seconds_held, seconds_waited
-from django_distlock.operations.recorder import history_is_on
-from django_distlock.operations.report import HistoryQuery, Report, gather
-from django_distlock.operations.totals import fits
+from django_distlock.operations.listing import Search
+from django_distlock.operations.report import JobStatus, Report, gather
+from django_distlock.records import LockRecord
 from django_distlock.utils.text import age, brief, printable
 
 TROUBLE = 1
@@ -28,11 +29,12 @@ CLEAR_SCREEN = "\x1b[H\x1b[2J"
 WIDEST = 48
 #: The most templates in the table of the history. The JSON has them all.
 MAX_TEMPLATES = 50
+FAILURES = "timeouts", "losses", "deadlocks", "conflicts", "forced"
 #: Fields that the JSON leaves out.
 INTERNAL = {"write_lock"}
 
-#: A function that colours a line, and the line's cells.
-Row = tuple[Callable[[str], str], Sequence[object]]
+#: A function that colours a line, and the line's cells by their headings.
+Row = tuple[Callable[[str], str], dict[str, object]]
 
 
 class Command(LockCommand):
@@ -79,22 +81,20 @@ class Command(LockCommand):
             problem = "The history could not be read."
             raise CommandError(problem, returncode=self.unavailable)
         if options["older_than"] is not None and (report.locks or report.deadlocks):
-            old, cycles = len(report.locks), len(report.deadlocks)
-            found = f"Old locks: {old}. Deadlocks: {cycles}."
+            found = f"Old locks: {len(report.locks)}."
+            found += f" Deadlocks: {len(report.deadlocks)}."
             raise CommandError(found, returncode=TROUBLE)
 
     def _show(self, options: dict[str, Any]) -> Report:
-        backend, pattern, query = options["backend"], options["pattern"], None
-
-        def wanted(alias: str, template: str) -> bool:
-            found = matches(template, pattern) or fits(pattern, template)
-            return found and backend in (None, alias)
-
-        if options["history"] is not None:
-            limit = None if options["json"] else MAX_TEMPLATES
-            query = HistoryQuery(options["history"], wanted, limit)
-        report = gather(backend, pattern, options["older_than"] or 0, query)
-        if query and not history_is_on():
+        search = Search(options["backend"], options["pattern"])
+        if search.backend is not None:
+            read_config(search.backend)  # It refuses an alias that does not exist.
+        limit = None if options["json"] else MAX_TEMPLATES
+        report = gather(search.backend, options["history"], search, limit)
+        least = options["older_than"] or 0
+        report.locks = [s for s in report.locks_found_by(search) if s.held >= least]
+        report.jobs = report.jobs_found_by(search)
+        if options["history"] is not None and not history_is_on():
             report.problems.append("History: DISTLOCK_HISTORY is off.")
         if options["json"]:
             text = json.dumps(_as_json(report), default=_plain)
@@ -106,26 +106,20 @@ class Command(LockCommand):
         return report
 
     def _lines(self, report: Report) -> Iterator[str]:
-        yield from self._table("BACKEND KIND LOCATION ANSWERS", self._backends(report))
+        yield from self._table(self._backends(report))
         for cycle in report.deadlocks:
             yield self.style.ERROR("\nDeadlock: each waits for a lock of the next")
             for claim in cycle:
                 wanted = f"{claim.name!r} on {claim.backend!r}"
                 yield printable(f"  {claim.who} waits for {wanted}")
-        yield from self._table(
-            "LOCK BACKEND MODE STATE HELD WAITED HOST PID LABEL SITE",
-            self._claims(report),
-        )
+        yield from self._table(self._claims(report))
         if not report.locks:
-            all_answer = all(backend.ok for backend in report.backends)
-            yield (
-                "\nNo locks." if all_answer else "\nNo locks on a backend that answers."
-            )
-        yield from self._table(
-            "DATABASE TABLE CONNECTION WAITED BLOCKED_BY OPEN_FOR WHICH_IS",
-            self._blockers(report),
-        )
-        yield from self._table("JOB PER STARTED HOST OUTCOME", self._jobs(report))
+            if all(backend.ok for backend in report.backends):
+                yield "\nNo locks."
+            else:
+                yield "\nNo locks on a backend that answers."
+        yield from self._table(self._blockers(report))
+        yield from self._table(self._jobs(report))
         if report.history:
             yield from self._history(report.history)
         for problem in report.problems:
@@ -133,39 +127,51 @@ class Command(LockCommand):
 
     def _backends(self, report: Report) -> Iterator[Row]:
         for backend in report.backends:
-            good, bad = f"in {backend.latency_ms} ms", f"no: {backend.error}"
-            colour = str if backend.ok else self.style.ERROR
-            answer = good if backend.ok else bad
-            yield colour, [backend.alias, backend.kind, backend.location, answer]
+            cells: dict[str, object] = {
+                "backend": backend.alias,
+                "kind": backend.kind,
+                "location": backend.location,
+            }
+            if backend.ok:
+                yield str, cells | {"answers": f"in {backend.latency_ms} ms"}
+            else:
+                yield self.style.ERROR, cells | {"answers": f"no: {backend.error}"}
 
     def _claims(self, report: Report) -> Iterator[Row]:
         for status in report.locks:
             colour = self.style.WARNING if status.waiters else self.style.SUCCESS
             if status.deadlocked:
                 colour = self.style.ERROR
-            for place, claim in enumerate(status.records, 1 - len(status.holders)):
-                state = "held" if place < 1 else f"waiting #{place}"
-                held = brief(seconds_held(claim, report.now)) if place < 1 else ""
-                times = held, brief(seconds_waited(claim, report.now))
-                what = claim.name, claim.backend, claim.mode, state
-                who = claim.host, claim.pid, claim.label, claim.site
-                yield colour if place < 1 else str, [*what, *times, *who]
+            for holder in status.holders:
+                yield colour, _claim_cells(holder, "held", report.now)
+            for place, waiter in enumerate(status.waiters, 1):
+                yield str, _claim_cells(waiter, f"waiting #{place}", report.now)
 
     def _blockers(self, report: Report) -> Iterator[Row]:
         for row in report.blockers:
-            open_for = (
-                "?" if row.transaction_age is None else brief(row.transaction_age)
-            )
-            waiter = row.database, row.table, row.waiting, brief(row.waited)
-            yield self.style.WARNING, [*waiter, row.blocking, open_for, row.state]
+            known = row.transaction_age
+            cells = {
+                "database": row.database,
+                "table": row.table,
+                "connection": row.waiting,
+                "waited": brief(row.waited),
+                "blocked by": row.blocking,
+                "open for": "?" if known is None else brief(known),
+                "which is": row.state,
+            }
+            yield self.style.WARNING, cells
 
     def _jobs(self, report: Report) -> Iterator[Row]:
         for job in report.jobs:
-            well = job.outcome in {"running", "succeeded"}
-            colour = str if well else self.style.ERROR
-            per = brief(job.per) if job.per else job.cron or ""
-            ago = age(job.started, report.now)
-            yield colour, [job.name, per, f"{ago} ago", job.host, job.outcome]
+            cells: dict[str, object] = {
+                "job": job.name,
+                "per": brief(job.per) if job.per else job.cron or "",
+                "started": f"{age(job.started, report.now)} ago",
+                "host": job.host,
+                "outcome": job.outcome,
+                "next": _next_run(job, report.now),
+            }
+            yield self.style.ERROR if job.failed or job.overdue else str, cells
 
     def _history(self, history: History) -> Iterator[str]:
         period = brief(round(history.end - history.start, 3))
@@ -173,69 +179,100 @@ class Command(LockCommand):
             yield f"\nNothing went badly in the last {period}."
             return
         yield f"\nWhat went badly in the last {period}, the worst first:"
-        yield from self._table(
-            "TEMPLATE BACKEND WAITS WAITED LONGEST TIMEOUTS LOSSES DEADLOCKS CONFLICTS"
-            " FORCED FIRST LAST WORST_HOLDER",
-            self._troubles(history),
-        )
+        yield from self._table(self._troubles(history))
         if history.left_out:
             yield f"and {history.left_out} more, which --json lists."
-        yield from self._table(
-            "RELEASED BACKEND WHEN BY HELD FROM", self._releases(history)
-        )
+        yield from self._table(self._releases(history))
 
     def _troubles(self, history: History) -> Iterator[Row]:
         for trouble in history.troubles:
-            t, who = trouble.totals, trouble.totals.holder or ""
-            waits = t.waits, brief(t.waited), brief(t.longest)
-            failures = t.timeouts, t.losses, t.deadlocks, t.conflicts, t.forced
-            times = (f"{brief(history.end - at)} ago" for at in (t.first, t.last))
-            cells = [trouble.template, trouble.backend, *waits, *failures, *times, who]
-            yield self.style.ERROR if t.failures else str, cells
+            totals = trouble.totals
+            cells = {
+                "template": trouble.template,
+                "backend": trouble.backend,
+                "waits": totals.waits,
+                "waited": brief(totals.waited),
+                "longest": brief(totals.longest),
+                **{count: getattr(totals, count) for count in FAILURES},
+                "first": f"{brief(history.end - totals.first)} ago",
+                "last": f"{brief(history.end - totals.last)} ago",
+                "worst holder": totals.holder or "",
+            }
+            yield self.style.ERROR if totals.failures else str, cells
 
     def _releases(self, history: History) -> Iterator[Row]:
-        for row in history.releases:
-            when = f"{age(row.at, to_datetime(history.end))} ago"
-            held = brief(row.holder.seconds)
-            yield str, [row.name, row.backend, when, row.by, held, row.holder]
+        for release in history.releases:
+            cells = {
+                "released": release.name,
+                "backend": release.backend,
+                "when": f"{age(release.at, to_datetime(history.end))} ago",
+                "by": release.by,
+                "held": brief(release.holder.seconds),
+                "from": release.holder,
+            }
+            yield str, cells
 
-    def _table(self, heading: str, source: Iterator[Row]) -> Iterator[str]:
+    def _table(self, source: Iterator[Row]) -> Iterator[str]:
         if not (rows := list(source)):
             return
-        titles = [title.replace("_", " ") for title in heading.split()]
+        headings = [heading.upper() for heading in rows[0][1]]
+        lines = [headings, *(list(map(printable, row.values())) for _, row in rows)]
         colours = [self.style.MIGRATE_HEADING, *(colour for colour, _ in rows)]
-        cells = [titles, *([printable(cell) for cell in row] for _, row in rows)]
         widths = [
-            min(WIDEST, max(map(len, column))) for column in zip(*cells, strict=True)
+            min(WIDEST, max(map(len, column))) for column in zip(*lines, strict=True)
         ]
         yield ""
-        for colour, line in zip(colours, cells, strict=True):
+        for colour, line in zip(colours, lines, strict=True):
             yield colour("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def _claim_cells(claim: LockRecord, state: str, now: datetime) -> dict[str, object]:
+    return {
+        "lock": claim.name,
+        "backend": claim.backend,
+        "mode": claim.mode,
+        "state": state,
+        "held": brief(claim.seconds_held(now)) if claim.held_since else "",
+        "waited": brief(claim.seconds_waited(now)),
+        "host": claim.host,
+        "pid": claim.pid,
+        "label": claim.label,
+        "site": claim.site,
+    }
+
+
+def _next_run(job: JobStatus, now: datetime) -> str:
+    if job.due is None:
+        return ""
+    if job.overdue:
+        return f"overdue by {age(job.due, now)}"
+    return f"in {age(now, job.due)}" if job.due > now else "due"
+
+
 def _as_json(report: Report) -> dict[str, object]:
-    data = dict(vars(report))
+    data = _fields(report)
     data["locks"] = [record for status in report.locks for record in status.records]
-    if history := data.pop("history"):
+    del data["history"]
+    if history := report.history:
         data["history"] = [_trouble_as_json(trouble) for trouble in history.troubles]
         data["releases"] = history.releases
     return data
 
 
 def _trouble_as_json(trouble: Trouble) -> dict[str, object]:
-    totals = trouble.totals
     return {
         "template": trouble.template,
         "backend": trouble.backend,
-        **vars(totals),
-        "first": to_datetime(totals.first),
-        "last": to_datetime(totals.last),
+        **_fields(trouble.totals),
+        "first": to_datetime(trouble.totals.first),
+        "last": to_datetime(trouble.totals.last),
     }
 
 
+def _fields(instance: Any) -> dict[str, object]:
+    names = (field.name for field in fields(instance) if field.name not in INTERNAL)
+    return {name: getattr(instance, name) for name in names}
+
+
 def _plain(value: object) -> object:
-    if is_dataclass(value):
-        names = (field.name for field in fields(value) if field.name not in INTERNAL)
-        return {name: getattr(value, name) for name in names}
-    assert isinstance(value, datetime)
-    return value.isoformat()
+    return value.isoformat() if isinstance(value, datetime) else _fields(value)

@@ -29,7 +29,7 @@ class HistoryRow(models.Model):
     deadlocks = models.BigIntegerField(default=0)
     row_waits = models.BigIntegerField(default=0)
     conflicts = models.BigIntegerField(default=0)
-    #: The holder in the longest incident that had a known one, and that length.
+    #: The holder that kept others waiting longest, and for how many seconds.
     holder = models.TextField(default="")
     holder_seconds = models.FloatField(default=-1)
 

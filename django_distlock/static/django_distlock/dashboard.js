@@ -24,9 +24,10 @@
 
     // Nodes of one kind stand for each other, in order.
     const kindOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+    const isElement = (node) => node.nodeType === Node.ELEMENT_NODE;
 
     function update(node, wanted) {
-        if (node.nodeType !== Node.ELEMENT_NODE) {
+        if (!isElement(node)) {
             if (node.nodeValue !== wanted.nodeValue) {
                 node.nodeValue = wanted.nodeValue;
             }
@@ -61,11 +62,20 @@
         for (const node of [...spare.values()].flat()) {
             node.remove();
         }
-        // A node that is moved loses the focus, so the others are moved around that one.
+        // A node that is moved loses the focus, and the browser's hold on the scroll
+        // position. So elements are put in order first, and text is fitted between them.
         let next = null;
+        for (const node of children.filter(isElement).reverse()) {
+            const inPlace = node.parentNode === parent && node.nextElementSibling === next;
+            if (!inPlace && !node.contains(document.activeElement)) {
+                parent.insertBefore(node, next);
+            }
+            next = node;
+        }
+        next = null;
         for (const node of children.reverse()) {
             const inPlace = node.parentNode === parent && node.nextSibling === next;
-            if (!inPlace && !node.contains(document.activeElement)) {
+            if (!inPlace && !isElement(node)) {
                 parent.insertBefore(node, next);
             }
             next = node;
