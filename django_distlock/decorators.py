@@ -1,6 +1,6 @@
 """Decorators for function, class-based, async, REST framework and Ninja views.
 
-The work is done in ``views``, whose docstring says where.
+What they share, and the steps of ``@idempotent``, are in ``views``.
 """
 
 from __future__ import annotations
@@ -8,20 +8,133 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from datetime import timedelta
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from asgiref.sync import iscoroutinefunction
+from django.conf import settings
+from django.core.exceptions import BadRequest
 from django.db import DEFAULT_DB_ALIAS
+from django.http import HttpResponse
+from django.utils.module_loading import import_string
 
-from django_distlock.compat.requests import django_request
+from django_distlock.compat import views as private
+from django_distlock.db.transactions import open_transactions
+from django_distlock.exceptions import LockError
+from django_distlock.locks import Keywords, lock
+from django_distlock.locks.arguments import UnfitValue, clean_name, fill, placeholders
 from django_distlock.utils.durations import Duration, to_period
-from django_distlock.views.attempts import RETRY_ALLOWED, respond
-from django_distlock.views.calls import V, wrap_view
+from django_distlock.views import transactions
+from django_distlock.views.attempts import respond
+from django_distlock.views.calls import V, ViewCall, wrap_view
 from django_distlock.views.identity import Callback, Policy
-from django_distlock.views.locking import lock_view
+from django_distlock.views.responses import refusal_for
+from django_distlock.views.sessions import LockedSession, reload_user
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["allow_retry", "idempotent", "lock_view"]
+
+
+def lock_view(
+    name: str | Callable[..., str], /, *more: str, **options: Unpack[Keywords]
+) -> Callable[[V], V]:
+    """Run a view under a lock. Answer 409 if it is busy, and 503 in an outage.
+
+    A name is filled from the URL's arguments and ``request``, or is a callable
+    that takes what the view takes.
+    """
+    templates = more if callable(name) else (name, *more)
+    pattern = lock(*templates or ["callable"], **options)
+    personal = callable(name) or any("request" in placeholders(t) for t in templates)
+
+    def lock_for(call: ViewCall) -> lock:
+        values = call.kwargs | {"request": call.request}
+        try:
+            names = {fill(template, values): template for template in templates}
+            if callable(name):
+                template = getattr(name, "__qualname__", "callable")
+                names[clean_name(call.ask(name))] = template
+        except UnfitValue as error:
+            raise BadRequest("The request does not name what to lock.") from error
+        return pattern.filled(names, call.site)
+
+    async def steps(call: ViewCall) -> Any:
+        # Looking at the user may take a query.
+        block = await call.mode.call(lock_for, call) if personal else lock_for(call)
+        around = transactions.blocks_around(call)
+        if transactions.may_end_further_in(call, around):
+            block = block.on_side_connection()  # It must outlast that commit.
+        session = LockedSession(call.http, block)
+        run = functools.partial(_run_locked, call, block, session)
+        try:
+            return await transactions.up_to_date(call, around, run)
+        except LockError as error:
+            return _refuse(call, error, block)
+        finally:
+            session.defer_later_saves(view_ran=call.started)
+
+    return lambda view: wrap_view(view, steps)
+
+
+async def _run_locked(call: ViewCall, block: lock, session: LockedSession) -> Any:
+    def reload() -> None:
+        session.reload()
+        reload_user(call.http)
+
+    def finish(response: Any) -> Any:
+        if call.is_lazy(response):
+            response = _render(call, block, response)
+        if getattr(response, "status_code", 200) < 500:  # As SessionMiddleware does.
+            session.save()
+        return response
+
+    async with call.mode.holding(block):
+        # Each ``if`` spares an async view a trip to another thread.
+        if session.data is not None or private.loaded_users(call.http):
+            await call.mode.call(reload)
+        response = await call.run()
+        if session.needs_saving or call.is_lazy(response):
+            response = await call.mode.call(finish, response)
+        return response
+
+
+def _render(call: ViewCall, block: lock, response: Any) -> Any:
+    """Render a response under the lock, as its template may run queries."""
+    if call.in_ninja or not _edits_templates(tuple(settings.MIDDLEWARE)):
+        return call.rendered(response)
+
+    # Middleware has to see it unrendered, so the lock is taken a second time.
+    def render_locked() -> Any:
+        del response.render
+        with ExitStack() as stack:
+            # The view's work is done, so its page is better unlocked than refused.
+            with suppress(LockError):
+                stack.enter_context(block)
+            return response.render()
+
+    if not private.is_replaced(response, "render"):
+        private.replace_method(response, "render", render_locked)
+    return response
+
+
+@functools.lru_cache(maxsize=1)
+def _edits_templates(middleware: tuple[str, ...]) -> bool:
+    classes = map(import_string, middleware)
+    return any(hasattr(kind, "process_template_response") for kind in classes)
+
+
+def _refuse(call: ViewCall, error: LockError, block: lock) -> HttpResponse:
+    """Answer for a failure of this lock, and re-raise the view's own."""
+    refusal = refusal_for(error)
+    if refusal is None or (call.started and error.name not in block.names):
+        raise error
+    for transaction in open_transactions() if call.started else ():
+        if transaction.connection.in_atomic_block:
+            transaction.connection.set_rollback(True)  # As the exception would have.
+    return refusal.response(call.http)
 
 
 def allow_retry(request: Any) -> None:
@@ -30,7 +143,7 @@ def allow_retry(request: Any) -> None:
     A view needs this only if no transaction can undo its work, as under
     ``atomic=False``. Call it once you know that nothing was done, or have undone it.
     """
-    setattr(django_request(request), RETRY_ALLOWED, True)
+    private.state_of(request).retry_allowed = True
 
 
 @overload

@@ -1,18 +1,19 @@
 """``@once``, ``@no_overlap`` and ``@exactly_once``.
 
-The package exports these, and is imported before any model can be. So ``runs`` and
-``results``, which use models, are imported when a decorated function is called.
+The package exports these, and is imported before any model can be. So the modules
+that use models are imported when a decorated function is called.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import json
 import math
 import os
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
@@ -25,21 +26,23 @@ from django.db import DEFAULT_DB_ALIAS, Error, router
 from django_distlock.exceptions import Deadlock, KeyReused, LockError, LockTimeout
 from django_distlock.jobs.modes import ASYNC, SYNC, Mode, run_sync
 from django_distlock.jobs.schedule import make_schedule
-from django_distlock.jobs.tenants import current_tenant, for_tenant
 from django_distlock.locks import atomic_lock, defining_site, lock
-from django_distlock.locks.arguments import clean_name, filler
+from django_distlock.locks.arguments import canonical, clean_name, filler, placeholders
 from django_distlock.utils import logger
 from django_distlock.utils.durations import Duration, to_period
 
 if TYPE_CHECKING:
-    from django_distlock.jobs.runs import Run, UnscheduledRun
+    from django_distlock.jobs.runs import Run, ScheduledRun, UnscheduledRun
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 #: What Celery's ``bind=True`` and Django's ``takes_context=True`` pass first.
-TASK_CONTEXTS = {"celery.app.task.Task", "django.tasks.base.TaskContext"}
-TASK_CONTEXTS |= {"django_tasks.base.TaskContext"}
+TASK_CONTEXTS = {
+    "celery.app.task.Task",
+    "django.tasks.base.TaskContext",
+    "django_tasks.base.TaskContext",
+}
 _BACKENDS_TIMEOUT: Any = object()
 
 
@@ -61,49 +64,59 @@ class JobCall:
     mode: Mode
     #: The function, with its arguments.
     function: functools.partial[Any]
-    name: str
+    #: The name, and then its spelling by release 0.2 if that differs.
+    names: list[str]
     template: str
     site: str
+    had_lock: bool = False
     ran: bool = False
     result: Any = None
 
-    async def run_if_free(self, run: Run) -> bool:
-        """Run the function if ``run`` can start. Return False if the lock is busy."""
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    async def run_if_free(self, run: Run, function: Callable[[], Any]) -> None:
         from django_distlock.jobs.runs import Start
 
-        # On a side connection, the lock outlasts a rollback until that is recorded.
         block = lock(self.template, backend=run.backend, on_lost=run.on_lost)
+        block = block.filled({run.lock_name: self.template}, self.site)
+        # On a side connection, the lock outlasts a rollback until that is recorded.
         block = block.on_side_connection().at_once()
-        self.ran = False
-        async with AsyncExitStack() as stack:
-            for name in run.lock_names:
-                named = block.filled({name: self.template}, self.site)
-                with suppress(LockTimeout):
-                    held = await stack.enter_async_context(self.mode.holding(named))
-                    break
-            else:
-                return False
-            succeeded = False
-            try:
-                if await run.begin(self.mode, held) is Start.STARTED:
-                    self.ran = True
-                    self.result = await self.mode.run(self.function)
-                    succeeded = True
-            finally:
-                await self.mode.call(run.end, held, succeeded)
-        return True
+        self.had_lock = self.ran = succeeded = False
+        try:
+            async with self.mode.holding(block) as held:
+                self.had_lock = True
+                try:
+                    if await run.begin(self.mode, held) is Start.STARTED:
+                        self.ran = True
+                        self.result = await self.mode.run(function)
+                        succeeded = True
+                finally:
+                    await self.mode.call(run.end, held, succeeded)
+        except LockTimeout:
+            if self.had_lock:
+                raise
 
 
-def _wrap(
-    function: Any, template: str, steps: Callable[[JobCall], Coroutine[Any, Any, Any]]
-) -> Any:
-    """Return a function, sync or async as the given one is, that takes the steps."""
-    names, site = filler([template], function), defining_site(function)
+Steps = Callable[[JobCall], Coroutine[Any, Any, Any]]
+
+
+def _wrap(function: Any, template: str, steps: Steps, **supplied: None) -> Any:
+    """Return a function, sync or async as the given one is, that takes the steps.
+
+    ``supplied`` has the parameters that the steps fill, and the caller does not.
+    """
+    template = clean_name(template)
+    fillers = [filler([template], function, as_given=old) for old in (False, True)]
+    site = defining_site(function)
 
     def call(mode: Mode, args: Any, kwargs: Any) -> JobCall:
-        (name,) = names(*args, **kwargs)
+        names: dict[str, str] = {}
+        for fill in fillers:
+            names |= fill(*args, **kwargs, **supplied)
         bound = functools.partial(function, *args, **kwargs)
-        return JobCall(mode, bound, name, template, site)
+        return JobCall(mode, bound, list(names), template, site)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -116,6 +129,28 @@ def _wrap(
     return async_wrapper if iscoroutinefunction(function) else wrapper
 
 
+@overload
+def once(
+    name: str,
+    per: Duration | None = ...,
+    *,
+    cron: str | None = ...,
+    tz: str | tzinfo | None = ...,
+    retry_failed: bool = ...,
+    pass_tick: Literal[False] = ...,
+    backend: str = ...,
+) -> Skippable: ...
+@overload
+def once(
+    name: str,
+    per: Duration | None = ...,
+    *,
+    cron: str | None = ...,
+    tz: str | tzinfo | None = ...,
+    retry_failed: bool = ...,
+    pass_tick: bool,
+    backend: str = ...,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 def once(
     name: str,
     per: Duration | None = None,
@@ -123,23 +158,34 @@ def once(
     cron: str | None = None,
     tz: str | tzinfo | None = None,
     retry_failed: bool = False,
+    pass_tick: bool = False,
     backend: str = "default",
-) -> Skippable:
+) -> Any:
     """Run a function once a period or cron tick, however many hosts call it.
 
-    The other calls return ``None``.
+    The other calls return ``None``. With ``pass_tick``, the function gets ``tick=``,
+    the time that its run is for.
     """
     lock(name, backend=backend)  # It checks the arguments.
     if per is None and cron is None:
         raise TypeError('Say how often: per="1h", or cron="0 * * * *".')
     schedule = make_schedule(per, cron, tz)
 
-    async def steps(call: JobCall) -> Any:
-        from django_distlock.jobs.runs import Run
+    def prepare(call: JobCall) -> ScheduledRun | None:
+        from django_distlock.jobs.runs import ScheduledRun
 
-        run = await call.mode.call(Run, call.name, backend, schedule, retry_failed)
+        run = ScheduledRun(call.names, backend, schedule, retry_failed=retry_failed)
         _refuse_enclosing_job(run)
-        await call.run_if_free(run)
+        return run if run.may_be_due() else None
+
+    async def steps(call: JobCall) -> Any:
+        if not (run := await call.mode.call(prepare, call)):
+            return None
+
+        def with_tick() -> Any:
+            return call.function(tick=schedule.tick(run.anchor))
+
+        await call.run_if_free(run, with_tick if pass_tick else call.function)
         return call.result
 
     def decorate(job: Any) -> Any:
@@ -148,11 +194,28 @@ def once(
                 f"Job {name!r} has @once twice, and the outer would use up each of the"
                 " inner's periods. For a second store, make the inner one @lock."
             )
-        wrapper = _wrap(job, clean_name(name), steps)
+        if pass_tick:
+            wrapper = _wrap(job, name, steps, tick=None)
+            wrapper.__signature__ = _signature_without_tick(job, name)
+        else:
+            wrapper = _wrap(job, name, steps)
         wrapper.distlock_job = name
         return wrapper
 
     return decorate
+
+
+def _signature_without_tick(job: Any, name: str) -> inspect.Signature:
+    """Return what callers must match. Task queues check their arguments by it."""
+    signature = inspect.signature(job)
+    try:
+        signature.bind_partial(tick=None)
+    except TypeError:
+        raise TypeError(f"With pass_tick, job {name!r} must take tick=.") from None
+    if "tick" in placeholders(name):
+        raise TypeError(f"{name!r} cannot have {{tick}}, as ticks belong to a name.")
+    parameters = signature.parameters.values()
+    return signature.replace(parameters=[p for p in parameters if p.name != "tick"])
 
 
 def _refuse_enclosing_job(run: Run) -> None:
@@ -188,7 +251,7 @@ def no_overlap(
         _refuse_enclosing_job(run)
         return await _run_and_rerun(call, run, must_ask=choice == "rerun")
 
-    return lambda function: _wrap(function, clean_name(name), steps)
+    return lambda function: _wrap(function, name, steps)
 
 
 async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> Any:
@@ -197,7 +260,8 @@ async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> 
     No request is missed, because a caller tries the lock again after it has asked,
     and whoever had the lock looks for requests after letting it go.
     """
-    mode, failure = call.mode, None
+    mode = call.mode
+    failure = None
 
     def after_commit(must_ask: bool) -> None:
         if must_ask or run.rerun_is_due():
@@ -208,13 +272,13 @@ async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> 
 
     while True:
         try:
-            had_lock = await call.run_if_free(run)
+            await call.run_if_free(run, call.function)
         except Exception as error:
             if not call.ran:
                 raise
             if failure:
                 logger.error("A run of %r failed.", run.name, exc_info=failure)
-            had_lock, failure = True, error
+            failure = error
         if must_ask and not call.ran:
             # Until a commit, nobody could see the request, or the data behind it.
             if await mode.call(run.put_off, lambda: after_commit(True)):
@@ -224,12 +288,12 @@ async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> 
             continue
         must_ask = False
         try:
-            if had_lock and await mode.call(run.rerun_is_due):
+            if call.had_lock and await mode.call(run.rerun_is_due):
                 continue
         except (Error, LockError):
             if failure is None:  # Otherwise the function's error is the cause.
                 raise
-        if had_lock:
+        if call.had_lock:
             # A transaction keeps the lock until it commits, so more may ask until then.
             await mode.call(run.put_off, lambda: after_commit(False))
         if failure:
@@ -264,32 +328,41 @@ def exactly_once(
         signature = inspect.signature(function)
 
         async def steps(call: JobCall) -> Any:
-            arguments = _arguments_as_json(signature, call)
-            return json.loads(_stored_or_run(call, arguments, seconds, using, options))
+            return json.loads(_stored_or_run(call, signature, seconds, using, options))
 
-        return _wrap(function, clean_name(name), steps)
+        return _wrap(function, name, steps)
 
     return decorate
 
 
 def _stored_or_run(
-    call: JobCall, arguments: str, ttl: float, using: str | None, options: Any
+    call: JobCall,
+    signature: inspect.Signature,
+    ttl: float,
+    chosen_database: str | None,
+    options: Any,
 ) -> bytes:
     """Return the call's result as JSON, having run the function if there was none."""
-    from django_distlock.jobs.results import AlreadyStored, Result, Writes, sha256
+    from django_distlock.jobs import results, tenants
     from django_distlock.models.tables import StoredResponse
 
-    tenant, fingerprint = current_tenant(), sha256(arguments)
-    using = using or router.db_for_write(StoredResponse)
-    result = Result(using, sha256(json.dumps(["task", tenant, call.name])), "", ttl)
-    block = atomic_lock(call.template, using=using, **options)
+    fingerprints = [results.sha256(text) for text in _spell_arguments(signature, call)]
+    compared = {"fingerprint": fingerprints[0], "headers": json.dumps(fingerprints[1:])}
+    tenant = tenants.current_tenant()
+    using = chosen_database or router.db_for_write(StoredResponse)
+    others = [] if chosen_database else tenants.other_databases(StoredResponse, using)
+    keys = itertools.product(tenant.keys, call.names)
+    ids = [results.sha256(json.dumps(["task", *key])) for key in keys]
+    result, *elsewhere = (results.Result(db, ids, [""], ttl) for db in [using, *others])
 
     def stored() -> bytes | None:
-        row = result.find()
-        if row and row.fingerprint != fingerprint:
-            message = f"{call.name!r} was already used with other arguments."
-            raise KeyReused(message, key=call.name)
-        return bytes(row.body or b"") if row else None
+        for place in result, *elsewhere:
+            if row := place.find():
+                if {row.fingerprint, *json.loads(row.headers)}.isdisjoint(fingerprints):
+                    message = f"{call.name!r} was already used with other arguments."
+                    raise KeyReused(message, key=call.name)
+                return bytes(row.body or b"")
+        return None
 
     def refuse(alias: str) -> None:
         raise ImproperlyConfigured(
@@ -298,27 +371,31 @@ def _stored_or_run(
             " make that write in transaction.on_commit()."
         )
 
+    block = atomic_lock(call.template, using=using, **options)
     try:
-        with block.filled({for_tenant(call.name, tenant): call.template}, call.site):
+        with block.filled({tenant.lock_name(call.name): call.template}, call.site):
             if body := stored():
                 return body
-            with Writes(using, refuse).watching():
+            with results.Writes(using, refuse).watching():
                 body = _as_json(
                     call.function(), f"The result of {call.name!r}"
                 ).encode()
-                result.add(fingerprint=fingerprint, status=200, headers="[]", body=body)
+                # A queue may turn Decimal("1.50") into "1.50", so each spelling counts.
+                for id in ids[: len(call.names)]:
+                    result.id = id
+                    result.add(savepoint=False, status=200, body=body, **compared)
             return body
-    except AlreadyStored:
-        # This run has been rolled back, in favour of one under another store's lock.
+    except results.AlreadyStored:
+        # This run has been rolled back, in favour of one under another lock.
         if body := stored():
             return body
         raise
 
 
-def _arguments_as_json(signature: inspect.Signature, call: JobCall) -> str:
-    """Return the same text for the same arguments, however they were passed."""
+def _spell_arguments(signature: inspect.Signature, call: JobCall) -> list[str]:
+    """Return the arguments as JSON: as they were given, and as all equal ones are."""
     bound = signature.bind(*call.function.args, **call.function.keywords)
-    arguments = {}
+    given, equal = {}, {}
     for name, value in bound.arguments.items():
         kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__}
         if name in ("self", "cls") or kinds & TASK_CONTEXTS:
@@ -329,10 +406,21 @@ def _arguments_as_json(signature: inspect.Signature, call: JobCall) -> str:
             continue
         text = _as_json(value, f"Argument {name!r} of {call.name!r}")
         with suppress(TypeError):  # A queue hands over a default tuple as a list.
-            if text == _as_json(default, "A default"):
+            if default is not signature.empty and text == _as_json(default, "It"):
                 continue
-        arguments[name] = json.loads(text)  # Now every dict's keys can be sorted.
-    return json.dumps(arguments, sort_keys=True)
+        # After a trip through JSON, every dict's keys can be sorted.
+        given[name] = json.loads(text)
+        equal[name] = json.loads(_as_json(_canonical(value), name))
+    spellings = (json.dumps(each, sort_keys=True) for each in (given, equal))
+    return list(dict.fromkeys(spellings))
+
+
+def _canonical(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return canonical(value)
 
 
 def _as_json(value: object, what: str) -> str:

@@ -70,7 +70,8 @@ class _SyncBlock:
         self.block.__exit__(*outcome)
 
 
-SYNC, ASYNC = Mode(), AsyncMode()
+SYNC = Mode()
+ASYNC = AsyncMode()
 
 
 def run_sync(steps: Coroutine[Any, Any, T]) -> T:

@@ -43,12 +43,14 @@ def supervise(
     command: Sequence[str],
     env: Mapping[str, str],
     held: Held,
-    lease_left: Callable[[Held], float],
     grace: float,
     dog: Watchdog,
 ) -> int:
     """Return the program's exit code as a shell would report it."""
-    program, early = None, []
+    from django_distlock.locks import lease_left
+
+    program = None
+    early: list[int] = []
 
     def pass_on(number: int, frame: object = None) -> None:
         if program is None:
@@ -104,10 +106,12 @@ def _watch() -> None:
 
     Each line of the input comes from ``Watchdog.allow()``, and only the last counts.
     """
-    group, seconds = 0, None
+    group = 0
+    seconds = None
     while select.select([0], [], [], seconds)[0] and (lines := os.read(0, 1 << 16)):
         *_, last_group, last_seconds = lines.split()
-        group, seconds = int(last_group), float(last_seconds)
+        group = int(last_group)
+        seconds = float(last_seconds)
     if group:
         _signal_group(group, signal.SIGKILL)
 

@@ -8,8 +8,8 @@ only one of two transactions can commit it.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
@@ -18,9 +18,11 @@ from typing import Any
 from django.db import IntegrityError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
-from django.db.models import BigIntegerField, QuerySet, Value
+from django.db.models import QuerySet
+from django.db.models.expressions import RawSQL
 from django.dispatch import receiver
 
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.connections import add_execute_wrapper
 from django_distlock.compat.cursors import unwrapped_sql
 from django_distlock.db.raw import is_write, text_of
@@ -29,10 +31,14 @@ from django_distlock.models.tables import Clock, StoredResponse
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import to_bytes
 
+TABLE = StoredResponse._meta.db_table
 #: ``expires`` of a result that is kept for good, and the ttl from which that is so.
-NEVER, LONGEST_TTL = 2**63 - 1, 1e12
+NEVER = 2**63 - 1
+LONGEST_TTL = 1e12
 #: A purge follows this many results, or seconds, and removes more than were added.
-PURGE_EVERY, PURGE_SECONDS, PURGE_BATCH = 100, 60, 500
+PURGE_EVERY = 100
+PURGE_SECONDS = 60
+PURGE_BATCH = 500
 
 
 class AlreadyStored(Exception):
@@ -46,24 +52,21 @@ def sha256(text: str) -> str:
 class Result:
     """The row of one key, which may not exist yet.
 
-    Callers with different owners, such as two tenants, may have the same key. The
-    first gets the row of that id, which is where release 0.1 looks for it. The others
-    get a row whose id has their owner in it too.
+    Earlier releases made ids and owners in other ways, so a key has several of each.
+    A new row gets the first owner, and the first id that is free.
     """
 
     def __init__(
-        self, using: str, key: str, owner: str, ttl: float, old_key: str = ""
+        self, using: str, ids: list[str], owners: Sequence[str | None], ttl: float
     ) -> None:
         self.using = using
-        self.owner = owner
+        self.ids = ids
+        self.owners = owners
         self.ttl = ttl
-        self.shared_id, self.own_id = key, sha256(f"{key}:{owner}")
-        #: Where release 0.1 has stored the result, if it made another key.
-        self.old_id = old_key or key
-        #: The id of the row that was found, or that is to be written.
-        self.id = key
-        #: The ``expires`` of a row that is in the way, and no longer counts.
-        self.expired: int | None = None
+        #: The id of the row that is to be written.
+        self.id = ids[0]
+        #: By id, the ``expires`` of each row that is in the way and no longer counts.
+        self.expired: dict[str, int] = {}
 
     @property
     def table(self) -> QuerySet[StoredResponse]:
@@ -75,68 +78,60 @@ class Result:
 
     def find(self) -> StoredResponse | None:
         """Return the stored result, if there is one. Call this before ``add()``."""
-        rows, now = self._read({self.shared_id, self.own_id, self.old_id})
-        old = rows.get(self.old_id)
-        if old and old.owner is None and old.expires > now:
-            return old
-        shared = rows.get(self.shared_id)
-        taken = shared is not None and shared.owner not in (None, self.owner)
-        self.id = self.own_id if taken or self.own_id in rows else self.shared_id
-        self.expired = None
-        if (row := rows.get(self.id)) and row.expires <= now:
-            self.expired = row.expires
-            return None
-        return row
-
-    def _read(self, ids: set[str]) -> tuple[dict[str, StoredResponse], int]:
-        """Return the rows by id and, if there are any, the database's time.
-
-        Every call makes this query, which the ORM would take longer to build than run.
-        """
-        connection, meta = connections[self.using], StoredResponse._meta
-        names = [field.attname for field in meta.fields]
-        now, _ = Clock().as_sql(None, connection)
+        # Every call makes this query, which the ORM takes longer to build than to run.
+        connection = connections[self.using]
+        names = [field.attname for field in StoredResponse._meta.fields]
         with connection.cursor() as cursor:
             cursor.execute(
-                f"SELECT {now}, {', '.join(names)} FROM {meta.db_table}"
-                f" WHERE id IN ({', '.join(['%s'] * len(ids))})",
-                list(ids),
+                f"SELECT {Clock.sql(connection)}, {', '.join(names)} FROM {TABLE}"
+                f" WHERE id IN ({', '.join(['%s'] * len(self.ids))})",
+                self.ids,
             )
             found = cursor.fetchall()
-        rows = [StoredResponse.from_db(self.using, names, row[1:]) for row in found]
-        return {row.pk: row for row in rows}, found[0][0] if found else 0
+        live = {}
+        for now, *values in found:
+            row = StoredResponse.from_db(self.using, names, values)
+            if row.expires > now:
+                live[row.id] = row
+            else:
+                self.expired[row.id] = row.expires
+        for id in self.ids:
+            if id in live and live[id].owner in self.owners:
+                return live[id]
+        self.id = next(id for id in self.ids if id not in live)
+        return None
 
     def add(self, *, savepoint: bool = False, **columns: Any) -> None:
         """Write the row, or raise ``AlreadyStored``.
 
         Without ``savepoint``, that error spoils the transaction that is open.
         """
-        if self.expired is not None:
-            self.row.filter(expires=self.expired).delete()
-        inside = connections[self.using].in_atomic_block
-        recoverable = inside and (savepoint or bool(self.owner))
+        if self.id in self.expired:
+            self.row.filter(expires=self.expired.pop(self.id)).delete()
+        connection = connections[self.using]
+        columns |= {"id": self.id, "owner": self.owners[0]}
+        insert = (
+            f"INSERT INTO {TABLE} (expires, {', '.join(columns)})"
+            f" VALUES ({self._expiry()}{', %s' * len(columns)})"
+        )
+        undo = transaction.mark_for_rollback_on_error
+        if savepoint and connection.in_atomic_block:
+            undo = transaction.atomic
         try:
-            with transaction.atomic(self.using) if recoverable else nullcontext():
-                self.table.create(
-                    id=self.id, owner=self.owner, expires=self._expiry(), **columns
-                )
+            with undo(self.using), connection.cursor() as cursor:
+                cursor.execute(insert, list(columns.values()))
         except IntegrityError as error:
-            tried = self.id
-            if (inside and not recoverable) or self.find() or self.id == tried:
-                raise AlreadyStored from error
-            # Another owner has just taken the shared id.
-            self.add(savepoint=savepoint, **columns)
-        else:
-            self._purge_if_due()
+            raise AlreadyStored from error
+        self._purge_if_due()
 
     def update(self, **columns: Any) -> bool:
-        return bool(self.row.update(expires=self._expiry(), **columns))
+        return bool(self.row.update(expires=RawSQL(self._expiry(), ()), **columns))
 
-    def _expiry(self) -> Any:
+    def _expiry(self) -> str:
+        # As a parameter, psycopg's server-side binding would cut the number to 32 bits.
         if self.ttl >= LONGEST_TTL:
-            return NEVER
-        # With psycopg's server-side binding, a plain int would be sent in 32 bits.
-        return Clock() + Value(round(self.ttl * 1e6), BigIntegerField())
+            return str(NEVER)
+        return f"{Clock.sql(connections[self.using])} + {round(self.ttl * 1e6)}"
 
     def _purge_if_due(self) -> None:
         last = _purges.get(self.using)
@@ -147,6 +142,7 @@ class Result:
         _purges[self.using] = _Purge(monotonic())
         transaction.on_commit(self._purge, self.using, robust=True)
 
+    @fresh_reads()
     def _purge(self) -> None:
         # The time comes first, as a database uses no index against its own clock.
         for now in self.table.annotate(now=Clock()).values_list("now", flat=True)[:1]:

@@ -8,11 +8,12 @@ even while the process is frozen.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import itertools
 import json
 import os
-import time
+import secrets
+import threading
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,25 +21,32 @@ from typing import Any
 
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.forms import model_to_dict
 
 from django_distlock.db.raw import run_raw
+from django_distlock.jobs.tenants import on_another_connection
 from django_distlock.models.tables import Clock, Job, Rerun
-from django_distlock.utils.process import this_process
+from django_distlock.utils.process import identity
 
 Columns = dict[str, Any]
 
-JOBS, RERUNS = Job._meta.db_table, Rerun._meta.db_table
+JOBS = Job._meta.db_table
+REQUESTED = f"EXISTS (SELECT 1 FROM {Rerun._meta.db_table} WHERE job = %s)"
 #: As the value of a column: the database's time.
 CLOCK = Clock()
 #: Has the server close the connection of a dead machine in a minute, and not in hours.
 PROBE_CLIENT = (
     "SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10;"
-    " SET tcp_keepalives_count = 3"
+    " SET tcp_keepalives_count = 3; SELECT pg_backend_pid()"
 )
+#: Seconds in which a pooler with a connection to spare will have answered.
+POOLER_TIMEOUT = 1
 
-#: The runs that are going on in this process, by ``Runner.serial``.
+#: The runs that are going on in this process, by ``Runner.token``.
 _running: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
-_serials = itertools.count()
+#: For each connection: the driver's that was last probed, and the server's pid for it.
+_probed: weakref.WeakKeyDictionary[BaseDatabaseWrapper, tuple[object, int]]
+_probed = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,8 @@ class Reading:
 
     #: The database's time.
     now: int
-    #: A row for each id. One that is not stored is blank.
-    jobs: list[Job]
+    #: The rows that are stored, by id.
+    jobs: dict[str, Job]
     #: Whether the first id has a ``Rerun``, if that was asked.
     rerun_requested: bool
 
@@ -67,36 +75,41 @@ class JobTable:
     def connection(self) -> BaseDatabaseWrapper:
         return connections[self.using]  # It differs from thread to thread.
 
-    def read(self, *ids: str, with_reruns: bool = False) -> Reading:
+    def read(self, ids: list[str], *, with_reruns: bool = False) -> Reading:
         """Read some rows, the time, and perhaps whether a rerun has been asked for."""
-        connection, names = self.connection, [f.attname for f in Job._meta.fields]
-        now, _ = CLOCK.as_sql(None, connection)
-        asked = (
-            f"EXISTS (SELECT 1 FROM {RERUNS} WHERE job = %s)" if with_reruns else "0"
-        )
-        with connection.cursor() as cursor:
+        names = [field.attname for field in Job._meta.fields]
+        requested = REQUESTED if with_reruns else "0"
+        with self.connection.cursor() as cursor:
             # The join gives one row with the time, even if there is no such job.
             cursor.execute(
-                f"SELECT {now}, {asked}, {', '.join(names)} FROM (SELECT 1) AS one"
-                f" LEFT JOIN {JOBS} ON id IN ({', '.join(['%s'] * len(ids))})",
+                f"SELECT {Clock.sql(self.connection)}, {requested}, {', '.join(names)}"
+                f" FROM (SELECT 1) AS one LEFT JOIN {JOBS}"
+                f" ON id IN ({', '.join(['%s'] * len(ids))})",
                 [ids[0], *ids] if with_reruns else ids,
             )
             rows = cursor.fetchall()
-        stored = {
-            row[2]: Job.from_db(self.using, names, row[2:]) for row in rows if row[2]
-        }
-        jobs = [stored.get(id) or Job(id, started=0) for id in ids]
-        return Reading(rows[0][0], jobs, bool(rows[0][1]))
+        jobs = [Job.from_db(self.using, names, row[2:]) for row in rows if row[2]]
+        return Reading(rows[0][0], {job.id: job for job in jobs}, bool(rows[0][1]))
 
-    def replace(self, job: Job, columns: Columns, **expected: object) -> bool:
-        """Write over a row that was read, unless another run has been there since."""
+    def replace(
+        self, job: Job, columns: Columns, unless_requested: bool = False
+    ) -> bool:
+        """Write over a row that was read, unless someone has been there since."""
         if not job._state.adding:
-            return self.update(job.id, {"started": job.started, **expected}, **columns)
-        values, params = self._values(columns)
-        row = f"{JOBS} (id, {', '.join(columns)}) VALUES (%s, {', '.join(values)})"
+            same = {
+                name: getattr(job, name) for name in ("started", "outcome", "anchor")
+            }
+            return self.update(job.id, same, **columns)
+        values, params = self._values({"id": job.id} | columns)
+        source = f"VALUES ({', '.join(values)})"
+        if unless_requested:
+            source = f"SELECT {', '.join(values)} FROM (SELECT 1) AS one"
+            source += f" WHERE NOT {REQUESTED}"
+            params.append(job.id)
+        row = f"{JOBS} (id, {', '.join(columns)}) {source}"
         if self.connection.vendor == "mysql":
-            return self._write(f"INSERT IGNORE INTO {row}", job.id, *params)
-        return self._write(f"INSERT INTO {row} ON CONFLICT DO NOTHING", job.id, *params)
+            return self._write(f"INSERT IGNORE INTO {row}", *params)
+        return self._write(f"INSERT INTO {row} ON CONFLICT DO NOTHING", *params)
 
     def update(self, id: str, expected: Columns, **columns: Any) -> bool:
         values, params = self._values(columns)
@@ -105,12 +118,21 @@ class JobTable:
         sql = f"UPDATE {JOBS} SET {changes} WHERE id = %s{conditions}"
         return self._write(sql, *params, id, *expected.values())
 
-    def delete(self, id: str, started: int) -> None:
-        self._write(f"DELETE FROM {JOBS} WHERE id = %s AND started = %s", id, started)
+    def restore(self, job: Job, runner: str) -> None:
+        """Put a row back as it was before a run started."""
+        if job._state.adding:
+            self.delete(job.id, runner)
+        else:
+            self.update(
+                job.id, {"runner": runner}, **model_to_dict(job, exclude=["id"])
+            )
+
+    def delete(self, id: str, runner: str) -> None:
+        self._write(f"DELETE FROM {JOBS} WHERE id = %s AND runner = %s", id, runner)
 
     def _values(self, columns: Columns) -> tuple[list[str], list[Any]]:
         """Return the SQL for each value, and the parameters that go with it."""
-        now, _ = CLOCK.as_sql(None, self.connection)
+        now = Clock.sql(self.connection)
         values = [now if value is CLOCK else "%s" for value in columns.values()]
         return values, [value for value in columns.values() if value is not CLOCK]
 
@@ -121,76 +143,122 @@ class JobTable:
                 return bool(cursor.rowcount)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     """``Job.runner``: how others can tell whether a run is alive."""
 
-    #: The run that this describes. Release 0.1 starts runs and leaves it as it was.
-    started: int
     machine: str | None
     pid: int
     birth: int | None
-    #: Tells the run from others of its process.
-    serial: int
     #: Seconds for which the run may leave a doubt unanswered, and still be alive.
     silence: float
-    #: The run's connection, on PostgreSQL.
+    #: On PostgreSQL, the server's pid for the run's connection.
     session: int | None = None
+    #: Whether it goes through a pooler, and has an advisory lock on ``token`` instead.
+    pooled: bool = False
+    #: Tells the run from all others.
+    token: int = 0
+
+    def __post_init__(self) -> None:
+        self.recorded = threading.Event()
+        self.ended = threading.Event()
 
     @classmethod
-    def begin(
-        cls, started: int, pid: int, silence: float, connection: BaseDatabaseWrapper
-    ) -> Runner:
+    def begin(cls, pid: int, silence: float, connection: BaseDatabaseWrapper) -> Runner:
         """Describe a new run, whose work lasts no longer than process ``pid``."""
-        machine, own = this_machine(), pid == this_process.pid
-        born = (_own_birth(pid) if own else _birth(pid)) if machine else None
-        session = _session_of(connection) if own else None
-        runner = cls(started, machine, pid, born, next(_serials), silence, session)
-        _running[runner.serial] = runner
+        runner = cls(this_machine(), pid, None, silence, token=secrets.randbits(63))
+        own = pid == identity().pid
+        if runner.machine:
+            runner.birth = _own_birth(pid) if own else _birth(pid)
+        # In a transaction, nobody else can see the run's record anyway.
+        if own and connection.vendor == "postgresql" and connection.get_autocommit():
+            session = _server_pid(connection)
+            if session == connection.connection.info.backend_pid:
+                runner.session = session
+            else:  # A pooler makes up the number that it gives to its client.
+                runner.pooled = True
+                runner._hold_lock_through_pooler(connection.alias)
+        _running[runner.token] = runner
         return runner
 
+    def _hold_lock_through_pooler(self, using: str) -> None:
+        """Behind a pooler, the server sees a client only while it is in a transaction.
+
+        That must not take the pooler's last connection, so the transaction ends at once
+        unless the run's record then gets through on another.
+        """
+        locked = threading.Event()
+        recorded, ended = self.recorded, self.ended
+        weakref.finalize(self, ended.set)
+        begin = (
+            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            " SET LOCAL idle_in_transaction_session_timeout = 0;"
+            f" SELECT pg_advisory_xact_lock({self.token})"
+        )
+
+        def hold() -> None:
+            connections[using].ensure_connection()
+            run_raw(connections[using], begin)
+            in_time = not recorded.is_set()
+            locked.set()
+            if in_time and recorded.wait(POOLER_TIMEOUT):
+                ended.wait()
+            run_raw(connections[using], "ROLLBACK")
+
+        on_another_connection(using)(hold)
+        locked.wait(POOLER_TIMEOUT)
+
     def end(self) -> None:
-        _running.pop(self.serial, None)
+        _running.pop(self.token, None)
+        self.ended.set()
+
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in _RUNNER_FIELDS})
 
     @classmethod
     def of(cls, job: Job) -> Runner | None:
-        runner = cls(**json.loads(job.runner)) if job.runner else None
-        return runner if runner and runner.started == job.started else None
+        """Return None for a row of release 0.1. Release 0.2 stored other fields too."""
+        stored = json.loads(job.runner or "{}")
+        known = {name: stored[name] for name in _RUNNER_FIELDS if name in stored}
+        return cls(**known) if known else None
 
-    def is_connected(self, connection: BaseDatabaseWrapper) -> bool:
-        """Return whether the run's session on PostgreSQL is still open."""
-        if not self.session or connection.vendor != "postgresql":
+    def is_connected(self, started: int, connection: BaseDatabaseWrapper) -> bool:
+        """Return whether the run's connection to PostgreSQL is still open."""
+        if connection.vendor != "postgresql" or not (self.session or self.pooled):
             return False
-        with connection.cursor() as cursor:
-            cursor.execute(
-                "SELECT 1 FROM pg_stat_get_activity(%s)"
-                " WHERE backend_start <= to_timestamp(%s)",
-                [self.session, self.started / 1e6],
-            )
-            return cursor.fetchone() is not None
+        with transaction.atomic(connection.alias), connection.cursor() as cursor:
+            if self.pooled:
+                cursor.execute(f"SELECT NOT pg_try_advisory_xact_lock({self.token:d})")
+            else:
+                # The start tells a session from a later one with the same pid. It is
+                # hidden from an assumed role. If it is hidden even from the role that
+                # logged in, the session is taken to be the run's.
+                cursor.execute("SET LOCAL ROLE NONE")
+                cursor.execute(
+                    "SELECT bool_or(coalesce(backend_start <= to_timestamp(%s), TRUE))"
+                    f" FROM pg_stat_get_activity({self.session:d})",
+                    [started / 1e6],
+                )
+            (connected,) = cursor.fetchone()
+            transaction.set_rollback(True, connection.alias)  # It restores the role.
+        return bool(connected)
+
+
+_RUNNER_FIELDS = [field.name for field in dataclasses.fields(Runner)]
 
 
 def is_alive(job: Job) -> bool | None:
     """Return whether a "running" job's process exists, or None if that is unknown."""
-    runner, here = Runner.of(job), this_machine()
-    local = runner.machine == here if runner else job.host == this_process.host
-    if not (here and local):
+    runner = Runner.of(job)
+    if not (runner and runner.machine and runner.machine == this_machine()):
         return None
-    pid = runner.pid if runner else job.pid
     try:
-        birth = _birth(pid)
+        birth = _birth(runner.pid)
     except OSError:
         return None
-    if birth is None:
-        return False
-    if runner:
-        ended_here = pid == this_process.pid and runner.serial not in _running
-        return birth == runner.birth and not ended_here
-    if pid == this_process.pid:
-        return False
-    # A process that is younger than the run has only been given the same pid.
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - birth / os.sysconf("SC_CLK_TCK")
-    return age + 1 > time.time() - job.started / 1e6
+    ended_here = runner.pid == identity().pid and runner.token not in _running
+    return birth is not None and birth == runner.birth and not ended_here
 
 
 @functools.cache
@@ -227,13 +295,9 @@ def _own_birth(pid: int) -> int | None:
     return _birth(pid)
 
 
-def _session_of(connection: BaseDatabaseWrapper) -> int | None:
-    """Return the id of a connection that will end soon after its machine does."""
-    # In a transaction, nobody else can see the run's record anyway.
-    if connection.vendor != "postgresql" or not connection.get_autocommit():
-        return None
-    if vars(connection).get("distlock_probed") is not connection.connection:
-        run_raw(connection, PROBE_CLIENT)
-        vars(connection)["distlock_probed"] = connection.connection
-    # A pooler makes up this number, so behind one no such session is ever found.
-    return int(connection.connection.info.backend_pid)
+def _server_pid(connection: BaseDatabaseWrapper) -> int:
+    probed, pid = _probed.get(connection, (None, 0))
+    if probed is not connection.connection:
+        (pid,) = run_raw(connection, PROBE_CLIENT)
+        _probed[connection] = connection.connection, pid
+    return pid

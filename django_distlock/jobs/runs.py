@@ -19,38 +19,28 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
+from dataclasses import dataclass
 
-from django.db import Error, router, transaction
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error, transaction
 
 from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import LockError, StaleSnapshot
+from django_distlock.jobs import tenants
 from django_distlock.jobs.modes import Mode
-from django_distlock.jobs.rows import (
-    CLOCK,
-    Columns,
-    JobTable,
-    Reading,
-    Runner,
-    is_alive,
-)
-from django_distlock.jobs.schedule import SECOND, Schedule
-from django_distlock.jobs.tenants import (
-    current_tenant,
-    for_tenant,
-    may_have_tenants,
-    on_another_connection,
-)
-from django_distlock.locks import Held, get_backend, lock
+from django_distlock.jobs.rows import CLOCK, Columns, JobTable, Runner, is_alive
+from django_distlock.jobs.schedule import SECOND, Decision, Schedule
+from django_distlock.locks import Held, get_backend
 from django_distlock.models.tables import Job, Rerun
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import digest
-from django_distlock.utils.process import this_process
+from django_distlock.utils.process import identity
 
 #: Seconds that the end of a transaction waits for a run to be recorded again.
 IO_TIMEOUT = 10
-#: In the environment of a program under ``distlock_run``: the key of its job.
-ENCLOSING_JOB = "DISTLOCK_JOB"
+#: The columns that tell of a job's schedule and its last run.
+HISTORY = "period", "anchor", "cron", "started", "finished", "outcome", "host", "pid"
 STALE_ROW = (
     "Another caller has just started job {!r}, and this transaction keeps a snapshot"
     " (REPEATABLE READ or above) that cannot show it. Call the job outside of it."
@@ -61,54 +51,49 @@ class Start(enum.Enum):
     """What came of an attempt to start a run."""
 
     STARTED = "It has started."
-    NOT_DUE = "It has already run in this period."
+    NOT_DUE = "It is not due."
     STILL_RUNNING = "An earlier run has lost its lock, but is still going."
     UNSURE = "It is not yet known whether an earlier run has stopped."
 
 
-class Run:
-    """One caller's run of a scheduled job."""
+@dataclass(frozen=True)
+class Plan:
+    """What a caller has read, and what it will write if it starts a run."""
 
-    def __init__(
-        self, name: str, backend: str, schedule: Schedule, retry_failed: bool = False
-    ) -> None:
+    job: Job
+    now: int
+    columns: Columns
+
+
+class Run:
+    """One caller's run of a job. A subclass finds its row, and says if it is due."""
+
+    #: The id of the job's row.
+    id: str
+
+    def __init__(self, name: str, backend: str) -> None:
+        store = get_backend(backend)
         self.name = name
         self.backend = backend
-        self.schedule = schedule
-        self.retry_failed = retry_failed
-        self.tenant = current_tenant()
-        self.lock_name = for_tenant(name, self.tenant)
-        #: The names to try in turn. Holding one of them is enough.
-        self.lock_names = [self.lock_name]
-        if not self.tenant and may_have_tenants():
-            # Tenants may hold the plain name, and must not cost this caller its run.
-            self.lock_names.append(f"/{name}")
-        store = get_backend(backend)
         self.prefix = store.prefix
-        #: The ids that the job's row may have: see ``_choose_row()``.
-        self.first_id = digest(self.prefix, name, b"job").hex()
-        self.own_id = self._tenants_id(b"tenant job")
+        self.tenant = tenants.current_tenant()
+        self.lock_name = self.tenant.lock_name(name)
         #: The process that lives for as long as the work does.
-        self.pid = this_process.pid
+        self.pid = identity().pid
         #: One lease to notice that the lock is lost, and one to spare.
         self.silence = 2 * store.lease
         self.poll_interval = min(store.lease / 10, 0.5)
-        self.table = JobTable(router.db_for_write(Job))
-        self.in_background = on_another_connection(self.table.using)
-        #: The id of the row that has been chosen.
-        self.id = self.first_id
+        self.table = JobTable(tenants.database_of_jobs())
+        self.in_background = tenants.on_another_connection(self.table.using)
         #: Set from the start of the run until its end.
         self.runner: Runner | None = None
         #: Whether this caller has seen ``doubted`` set, and waits for the answer.
         self.has_doubted = False
-        #: A tenant's hold on the plain name: see ``_exclude_old_processes()``.
-        self.plain_lock: Held | None = None
-        self.plain_lock_was_busy = False
 
     @property
     def environment(self) -> dict[str, str]:
         """What tells a program that it runs under this job's lock."""
-        return {ENCLOSING_JOB: digest(self.prefix, self.lock_name, b"job").hex()}
+        return {"DISTLOCK_JOB": digest(self.prefix, self.lock_name, b"job").hex()}
 
     async def begin(self, mode: Mode, held: Held, timeout: float = 0) -> Start:
         """Start if a run is due. Wait ``timeout`` for one that is known to be alive.
@@ -130,37 +115,28 @@ class Run:
 
     def end(self, held: Held, succeeded: bool) -> None:
         """Record the outcome. No error takes the place of the job's own."""
-        try:
-            if runner := self.runner:
-                self.runner = None
-                runner.end()
-                self._record_end(held, runner.started, succeeded)
-        finally:
-            if self.plain_lock:
-                self.plain_lock.release()
-
-    def _record_end(self, held: Held, started: int, succeeded: bool) -> None:
+        if not (runner := self._drop_runner()):
+            return
         outcome = Job.SUCCEEDED if succeeded and not held.lost else Job.FAILED
-        connection, recorded = self.table.connection, False
+        connection = self.table.connection
+        recorded = False
         try:
             with held.unguarded():
                 try:
-                    self._write_end(started, outcome)
+                    self._write_end(runner, outcome)
                 except Error:
                     idle = connection.connection and not connection.in_atomic_block
                     if not idle or connection.is_usable():
                         raise
                     connection.close()  # A long job may outlast its connection.
-                    self._write_end(started, outcome)
+                    self._write_end(runner, outcome)
                 recorded = True
         except (Error, LockError) as error:
-            logger.warning(
-                "The end of job %r is not yet recorded: %r", self.name, error
-            )
+            logger.warning("The end of %r is not yet recorded: %r", self.name, error)
         finally:
             # Until it is recorded, others take the run to be alive.
             if not recorded and not connection.in_atomic_block:
-                self._repeat(lambda: self._write_end(started, outcome), lambda: False)
+                self._repeat(lambda: self._write_end(runner, outcome), lambda: False)
 
     def on_lost(self, held: Held) -> None:
         """Answer other callers' doubts, from now until the run ends."""
@@ -168,92 +144,60 @@ class Run:
         def answer() -> None:
             if runner := self.runner:
                 row = Job.objects.using(self.table.using).filter(pk=self.id)
-                row.filter(started=runner.started, doubted__gt=0).update(doubted=None)
+                row.filter(runner=runner.text, doubted__gt=0).update(doubted=None)
 
         self._repeat(answer, lambda: bool(self.runner))
 
     def _try_to_start(self, held: Held) -> Start:
-        found = self._read()
-        job, now = self._choose_row(found.jobs), found.now
-        self.id = job.id
-        columns = self.schedule.advance(job, now)
-        if columns is None and not (self.retry_failed and job.outcome != Job.SUCCEEDED):
-            return Start.NOT_DUE
-        if obstacle := self._exclude_old_processes(job, held):
-            return obstacle
-        if job.outcome == Job.RUNNING and (obstacle := self._check_on(job, now)):
-            return obstacle
-        started = now + 1 if now == job.started else now
-        connection = self.table.connection
-        self.runner = Runner.begin(started, self.pid, self.silence, connection)
-        held.check()  # Until now, on_lost() would have found no run to answer for.
-        record = {
-            "name": json.dumps(self.lock_name),
-            "tenant": self.tenant,
-            "backend": self.backend,
-            "anchor": job.anchor,
-            "period": job.period,
-            "started": started,
+        raise NotImplementedError
+
+    def _write_end(self, runner: Runner, outcome: str) -> None:
+        raise NotImplementedError
+
+    def _start(
+        self, held: Held, job: Job, columns: Columns, unless_requested: bool = False
+    ) -> bool:
+        """Record the start with a write that is conditional, and return if it worked.
+
+        So even two callers who both think that they hold the lock make one run.
+        """
+        self.runner = Runner.begin(self.pid, self.silence, self.table.connection)
+        start = {
             "finished": None,
             "outcome": Job.RUNNING,
-            "host": this_process.host,
-            "pid": this_process.pid,
-            "runner": json.dumps(vars(self.runner)),
+            "host": identity().host,
+            "pid": identity().pid,
+            "runner": self.runner.text,
             "doubted": None,
-        } | (columns or {})
-        # Conditional, so that even two who both think they hold the lock run once.
-        if not self.table.replace(job, record, outcome=job.outcome):
-            self.runner = None
-            around = transaction_of(connection)
-            if around.is_open() and around.fence.snapshot:
-                raise StaleSnapshot(STALE_ROW.format(self.name), name=self.name)
-            return Start.UNSURE
-        self._started(job, record, found.rerun_requested)
-        if self.plain_lock_was_busy and not self.tenant:
-            self.on_lost(held)  # A caller that gets the plain name will have doubts.
-        return Start.STARTED
+        }
+        if not self.table.replace(job, columns | start, unless_requested):
+            self._drop_runner()
+            return False
+        self.runner.recorded.set()
+        # An on_lost() from before there was a runner would answer nobody's doubt.
+        if held.lost:
+            self.table.restore(job, self.runner.text)
+            self._drop_runner()
+            held.check()
+        return True
 
-    def _read(self) -> Reading:
-        return self.table.read(self.first_id, self.own_id)
+    def _drop_runner(self) -> Runner | None:
+        runner = self.runner
+        self.runner = None
+        if runner:
+            runner.end()
+        return runner
 
-    def _choose_row(self, jobs: list[Job]) -> Job:
-        """Return this tenant's row.
-
-        The first tenant to run takes the row that the name has with no tenants. So a
-        job that only one tenant runs keeps the schedule that release 0.1 knows.
-        """
-        first, own = jobs[0], jobs[-1]
-        if first.tenant in (None, self.tenant):
-            return first
-        # Release 0.1 does not say whose run it was, so that one counts for all.
-        if not Runner.of(first) and first.anchor > own.anchor:
-            own.anchor, own.period = first.anchor, first.period
-        return own
-
-    def _exclude_old_processes(self, job: Job, held: Held) -> Start | None:
-        """Take the plain name too, which is what release 0.1 locks for every tenant.
-
-        Tenants hold it shared. If it is busy, the rows tell whether that matters: it
-        may only be held by a new process that works for no tenant.
-        """
-        if self.name in held.names or self.plain_lock:
-            return None
-        shared = get_backend(self.backend).supports_shared
-        plain = lock(self.name, backend=self.backend, shared=shared)
-        self.plain_lock = plain.try_acquire()
-        if self.plain_lock:
-            return None
-        if not self.plain_lock_was_busy:
-            self.plain_lock_was_busy = True
-            return Start.UNSURE  # Give the holder time to record its run.
-        (first,) = self.table.read(self.first_id).jobs
-        by_old = first.outcome == Job.RUNNING and not Runner.of(first)
-        by_own = not self.tenant and job.outcome == Job.RUNNING
-        return Start.STILL_RUNNING if by_old or by_own else None
+    def _overtaken(self) -> Start:
+        """Answer for a row that has changed since it was read under the lock."""
+        around = transaction_of(self.table.connection)
+        if around.is_open() and around.fence.snapshot:
+            raise StaleSnapshot(STALE_ROW.format(self.name), name=self.name)
+        return Start.UNSURE
 
     def _check_on(self, job: Job, now: int) -> Start | None:
-        """Return None if the run that is recorded as running has stopped."""
-        alive = is_alive(job)
+        """Return None unless the row has a run that may still be going."""
+        alive = is_alive(job) if job.outcome == Job.RUNNING else False
         if alive is not None:
             return Start.STILL_RUNNING if alive else None
         if job.doubted is None or job.doubted > now:  # Or the clock has gone back.
@@ -265,35 +209,18 @@ class Run:
             return Start.UNSURE
         self.has_doubted = True
         runner = Runner.of(job)
-        if now - job.doubted < (runner.silence if runner else self.silence) * SECOND:
+        silence = runner.silence if runner else self.silence
+        if now - job.doubted < silence * SECOND:
             return Start.UNSURE
-        frozen = runner and runner.is_connected(self.table.connection)
+        frozen = runner and runner.is_connected(job.started, self.table.connection)
         return Start.STILL_RUNNING if frozen else None
 
-    def _tenants_id(self, purpose: bytes) -> str:
-        return digest(self.prefix, json.dumps([self.tenant, self.name]), purpose).hex()
+    def _labels(self) -> Columns:
+        name = json.dumps(self.lock_name)
+        return {"name": name, "tenant": self.tenant.key, "backend": self.backend}
 
-    def _started(self, previous: Job, record: Columns, rerun_requested: bool) -> None:
-        """Record the run again if the caller's transaction rolls its record back."""
-
-        def write_again() -> None:
-            failure = {"finished": CLOCK, "outcome": Job.FAILED}
-            self.table.replace(previous, record | failure)
-
-        def after_rollback() -> None:
-            try:
-                self.in_background(write_again).result(IO_TIMEOUT)
-            except (Error, futures.TimeoutError) as error:
-                logger.warning("A run of job %r was not recorded: %r", self.name, error)
-
-        if (around := transaction_of(self.table.connection)).can_commit():
-            # The newest callback runs first, and so while the lock is still held.
-            around.on_rollback(lambda: around.at_end(after_rollback))
-
-    def _write_end(self, started: int, outcome: str) -> None:
-        self.table.update(
-            self.id, {"started": started}, finished=CLOCK, outcome=outcome
-        )
+    def _id(self, tenant: str, name: str, purpose: bytes) -> str:
+        return digest(self.prefix, json.dumps([tenant, name]), purpose).hex()
 
     def _repeat(self, write: Callable[[], None], again: Callable[[], bool]) -> None:
         """Write in the background until it has worked, and ``again()`` is false."""
@@ -312,6 +239,136 @@ class Run:
         self.in_background(repeat)
 
 
+class ScheduledRun(Run):
+    """A run of a ``@once`` function or of ``distlock_run``. Its row is kept."""
+
+    def __init__(
+        self,
+        names: list[str],
+        backend: str,
+        schedule: Schedule,
+        *,
+        retry_failed: bool = False,
+        force: bool = False,
+    ) -> None:
+        """``names`` has the job's name, and then any earlier spelling of it."""
+        super().__init__(names[0], backend)
+        self.names = names
+        self.schedule = schedule
+        self.retry_failed = retry_failed
+        self.force = force
+        #: What ``may_be_due()`` has found.
+        self.early_plan: Plan | None = None
+        #: What the schedule needs in order to say which time the run is for.
+        self.anchor = 0
+
+    def may_be_due(self) -> bool:
+        """Look before the lock is taken, so that most calls make only one query."""
+        if transaction_of(self.table.connection).is_open():
+            return True  # A read would give it a snapshot from before the lock.
+        try:
+            plan = self._plan()
+        except Exception:  # noqa: BLE001 (it comes again, unless the lock has its own)
+            return True
+        if plan and plan.job.outcome != Job.RUNNING:
+            self.early_plan = plan
+        return plan is not None
+
+    def _try_to_start(self, held: Held) -> Start:
+        early_plan = self.early_plan
+        self.early_plan = None
+        if early_plan and self._follow(early_plan, held):
+            return Start.STARTED
+        plan = self._plan()
+        if plan is None:
+            return Start.NOT_DUE
+        if obstacle := self._check_on(plan.job, plan.now):
+            return obstacle
+        return Start.STARTED if self._follow(plan, held) else self._overtaken()
+
+    def _plan(self) -> Plan | None:
+        """Return None if no run is due, having stored a schedule that is new."""
+        job, latest, now = self._read()
+        failed = latest.outcome in (Job.FAILED, Job.RUNNING)
+        decision = Decision(True)
+        if not self.force:
+            decision = self.schedule.decide(latest, now, self.retry_failed and failed)
+        history = {name: getattr(latest, name) for name in HISTORY}
+        columns = history | self._labels() | decision.columns
+        if not decision.due:
+            if decision.columns:
+                self.table.replace(job, columns)
+            return None
+        self.id = job.id
+        self.anchor = decision.columns.get("anchor", now)
+        # It must differ from the last run's, as conditional writes go by it.
+        columns["started"] = now + 1 if now == job.started else now
+        return Plan(job, now, columns)
+
+    def _read(self) -> tuple[Job, Job, int]:
+        """Return the job's row, the row with its latest run, and the time.
+
+        The two rows differ if an earlier release kept the job under another id.
+        """
+        tenant = self.tenant
+        ids = [id for name in self.names for id in self._ids(name)]
+        found = self.table.read(ids)
+        job = self._own_row(found.jobs)
+        others = list(found.jobs.values())
+        if job._state.adding:
+            for alias in tenants.other_databases(Job, self.table.using):
+                others += JobTable(alias).read(ids).jobs.values()
+        others = [row for row in others if row.tenant in (None, *tenant.keys)]
+        if not tenant.declared and any(row.tenant for row in others):
+            problem = f"Job {self.name!r} has had a schedule for each database."
+            raise ImproperlyConfigured(tenants.UNDECLARED.format(problem))
+        past = [row for row in others if row.started <= found.now]
+        return job, max([job, *past], key=lambda row: row.started), found.now
+
+    def _ids(self, name: str) -> list[str]:
+        """Return the id that a name has with no tenants, and then the tenant's ids."""
+        plain = digest(self.prefix, name, b"job").hex()
+        return [
+            plain,
+            *(self._id(key, name, b"tenant job") for key in self.tenant.keys),
+        ]
+
+    def _own_row(self, stored: dict[str, Job]) -> Job:
+        plain, *own = self._ids(self.name)
+        for id in [*own, plain]:
+            row = stored.get(id)
+            if row and (row.tenant or "") in (self.tenant.key, self.tenant.name):
+                return row
+        # Release 0.2 gave the plain id to the first tenant that ran the job.
+        needs_own_id = self.tenant.key or plain in stored
+        return Job(own[0] if needs_own_id else plain, started=0, pid=0)
+
+    def _follow(self, plan: Plan, held: Held) -> bool:
+        """Start, and record the run again if the caller's transaction is undone."""
+
+        def write_again() -> None:
+            who = {"host": identity().host, "pid": identity().pid}
+            failure = {"finished": CLOCK, "outcome": Job.FAILED}
+            self.table.replace(plan.job, plan.columns | who | failure)
+
+        def after_rollback() -> None:
+            try:
+                self.in_background(write_again).result(IO_TIMEOUT)
+            except (Error, futures.TimeoutError) as error:
+                logger.warning("A run of job %r was not recorded: %r", self.name, error)
+
+        if not self._start(held, plan.job, plan.columns):
+            return False
+        if (around := transaction_of(self.table.connection)).can_commit():
+            # The newest callback runs first, and so while the lock is still held.
+            around.on_rollback(lambda: around.at_end(after_rollback))
+        return True
+
+    def _write_end(self, runner: Runner, outcome: str) -> None:
+        own = {"runner": runner.text}
+        self.table.update(self.id, own, finished=CLOCK, outcome=outcome)
+
+
 class UnscheduledRun(Run):
     """A run of a ``@no_overlap`` function.
 
@@ -319,18 +376,16 @@ class UnscheduledRun(Run):
     """
 
     def __init__(self, name: str, backend: str) -> None:
-        super().__init__(name, backend, Schedule())
-        self.id = self._tenants_id(b"no overlap")
-        self.lock_names = [self.lock_name]
-        self.requests = Rerun.objects.using(self.table.using)
+        super().__init__(name, backend)
+        self.id = self._id(self.tenant.name, name, b"no overlap")
 
     def request_rerun(self) -> None:
-        self.requests.create(job=self.id)
+        Rerun.objects.using(self.table.using).create(job=self.id)
 
     def rerun_is_due(self) -> bool:
         """Return whether a request is open, with no run left that will see it."""
-        found = self._read()
-        return found.rerun_requested and found.jobs[0].outcome != Job.RUNNING
+        found = self.table.read([self.id], with_reruns=True)
+        return found.rerun_requested and not found.jobs
 
     def put_off(self, callback: Callable[[], object]) -> bool:
         """Leave a callback for after the commit, if the caller is in a transaction."""
@@ -338,15 +393,24 @@ class UnscheduledRun(Run):
             transaction.on_commit(callback, self.table.using)
         return inside
 
-    def _read(self) -> Reading:
-        return self.table.read(self.id, with_reruns=True)
+    def _try_to_start(self, held: Held) -> Start:
+        columns = self._labels() | {"period": 0, "anchor": 0, "started": CLOCK}
+        # Usually there is neither a row nor a request, and so nothing to read. In a
+        # transaction, MySQL would keep new requests out until the commit.
+        blank = Job(self.id)
+        in_transaction = transaction_of(self.table.connection).is_open()
+        may_skip_read = not (in_transaction or self.has_doubted)
+        if may_skip_read and self._start(held, blank, columns, unless_requested=True):
+            return Start.STARTED
+        found = self.table.read([self.id], with_reruns=True)
+        job = found.jobs.get(self.id, blank)
+        if obstacle := self._check_on(job, found.now):
+            return obstacle
+        if not self._start(held, job, columns):
+            return self._overtaken()
+        if found.rerun_requested:  # This run follows them all.
+            Rerun.objects.using(self.table.using).filter(job=self.id).delete()
+        return Start.STARTED
 
-    def _exclude_old_processes(self, job: Job, held: Held) -> None:
-        """Release 0.1 has no such runs."""
-
-    def _started(self, previous: Job, record: Columns, rerun_requested: bool) -> None:
-        if rerun_requested:
-            self.requests.filter(job=self.id).delete()  # This run follows them all.
-
-    def _write_end(self, started: int, outcome: str) -> None:
-        self.table.delete(self.id, started)
+    def _write_end(self, runner: Runner, outcome: str) -> None:
+        self.table.delete(self.id, runner.text)

@@ -6,12 +6,14 @@ microseconds since 1970, on the database's clock.
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -29,6 +31,8 @@ EARLY = 0.2
 LATE = 0.6
 #: A call this long before a tick counts for it, since hosts' clocks differ.
 EARLY_FOR_TICK = 30 * SECOND
+#: The first call with an expression runs only this long after a tick.
+LATE_FOR_FIRST_TICK = 3600 * SECOND
 SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -40,12 +44,23 @@ SHORTHANDS = {
 }
 
 
+@dataclass(frozen=True)
+class Decision:
+    due: bool
+    #: What to write to the job's row. A new schedule is written even with no run.
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
 class Schedule:
     """No schedule: every call is due."""
 
-    def advance(self, job: Job, now: int) -> dict[str, Any] | None:
-        """Return the columns that record a run at ``now``, or None if none is due."""
-        return {}
+    def decide(self, job: Job, now: int, retry: bool) -> Decision:
+        """``retry`` says that the last run has failed, and may be made again."""
+        return Decision(True)
+
+    def tick(self, anchor: int) -> datetime:
+        """Return the time that a run is for, given the anchor that it has set."""
+        return datetime.fromtimestamp(anchor / SECOND, timezone.get_default_timezone())
 
 
 @dataclass(frozen=True)
@@ -54,54 +69,105 @@ class Period(Schedule):
 
     length: int
 
-    def advance(self, job: Job, now: int) -> dict[str, Any] | None:
+    def decide(self, job: Job, now: int, retry: bool) -> Decision:
+        anchor = job.anchor
+        changed = job.period != self.length
+        lateness = (job.started - anchor) / self.length
+        if anchor and changed and not -EARLY <= lateness <= LATE:
+            anchor = job.started  # The old anchor is too far from that run to count.
         # No run can have set it that far ahead, unless the clock was wrong.
-        if not job.anchor or job.anchor > now + max(self.length, job.period):
-            return {"anchor": now, "period": self.length}
-        periods = math.floor((now - job.anchor) / self.length + EARLY)
+        if not anchor or anchor > now + self.length:
+            return Decision(True, self._columns(now))
+        periods = math.floor((now - anchor) / self.length + EARLY)
         if periods < 1:
-            return None
-        start = job.anchor + periods * self.length
-        # A call that is later still means that the callers' own schedule has moved.
-        anchor = start if now - start <= LATE * self.length else now
+            return Decision(retry, self._columns(anchor) if changed or retry else {})
+        anchor += periods * self.length
+        if now - anchor > LATE * self.length:
+            anchor = now  # So late a call means that the callers' schedule has moved.
+        return Decision(True, self._columns(anchor))
+
+    def _columns(self, anchor: int) -> dict[str, Any]:
         return {"anchor": anchor, "period": self.length}
 
 
 @dataclass(frozen=True)
 class Cron(Schedule):
-    """``job.anchor`` is the time up to which every tick has had its run."""
+    """``job.anchor`` is the time up to which every tick has been dealt with."""
 
     expression: str
     #: None stands for ``TIME_ZONE``, which cannot be read as early as a decorator.
-    zone: tzinfo | None
+    tz: tzinfo | None
 
-    def advance(self, job: Job, now: int) -> dict[str, Any] | None:
-        zone = self.zone or timezone.get_default_timezone()
-        served, horizon = job.anchor, now + EARLY_FOR_TICK
-        if served and job.period:  # Its last run was under per=.
-            served = max(served, job.started + EARLY_FOR_TICK)
-        if served <= horizon:
-            due = not served or self._count(zone, served, horizon) > 0
+    @property
+    def zone(self) -> tzinfo:
+        return self.tz or timezone.get_default_timezone()
+
+    def decide(self, job: Job, now: int, retry: bool) -> Decision:
+        text = f"{self.expression} {self.zone}"
+        horizon = now + EARLY_FOR_TICK
+        columns = {"anchor": horizon, "period": 0, "cron": text}
+        last_run = job.started + EARLY_FOR_TICK
+        if job.period or text.lower() != (job.cron or "").lower():
+            # A deploy must not fire the job out of hours, nor for a second time.
+            after = max(now - LATE_FOR_FIRST_TICK - 1, last_run)
+            return Decision(self._count(after, horizon) > 0, columns)
+        if job.anchor <= horizon:
+            due = self._count(job.anchor, horizon) > 0
         else:
             # The clock has gone back. One tick may have had its run early, but more
             # than one means that the clock was wrong.
-            due = self._count(zone, horizon, served) > 1
-        if not due:
-            return None
-        return {"anchor": horizon, "period": 0, "cron": f"{self.expression} {zone}"}
+            due = self._count(horizon, job.anchor) > 1
+        if due:
+            return Decision(True, columns)
+        # A failure from before the expression changed was for none of its ticks.
+        if retry and last_run >= job.anchor:
+            return Decision(True, columns | {"anchor": job.anchor})
+        return Decision(False)
 
-    def _count(self, zone: tzinfo, after: int, until: int) -> int:
+    def tick(self, anchor: int) -> datetime:
+        span = 60 * SECOND
+        while not (ticks := list(self._between(anchor - span, anchor))):
+            span *= 2
+        return datetime.fromtimestamp(ticks[-1] // SECOND, self.zone)
+
+    def _count(self, after: int, until: int) -> int:
         """Count the ticks between two times, but no further than two."""
-        return sum(tick <= until for tick in islice(self._ticks(zone, after), 2))
+        return len(list(islice(self._between(after, until), 2)))
 
-    def _ticks(self, zone: tzinfo, after: int) -> Iterator[int]:
-        from cronsim import CronSim
+    def _between(self, after: int, until: int) -> Iterator[int]:
+        ticks = _ticks(self.expression, self.zone, after)
+        return takewhile(lambda tick: tick <= until, ticks)
 
-        start = datetime.fromtimestamp(after // SECOND, zone)
-        for moment in CronSim(self.expression, start):
-            # In the hour that repeats in autumn, cronsim can name a tick that is past.
-            if (tick := round(moment.timestamp()) * SECOND) > after:
-                yield tick
+
+def _ticks(expression: str, zone: tzinfo, after: int) -> Iterator[int]:
+    from cronsim import CronSim  # Only jobs with cron= load it.
+
+    *others, weekdays = expression.upper().split()
+    # Sunday is both 0 and 7, and cronsim knows only the first by its name.
+    weekdays = re.sub(r"(?<!SUN)(?<!0)-(SUN|0)\b", "-7", weekdays)
+    start = datetime.fromtimestamp(after // SECOND, zone)
+    for moment in CronSim(" ".join([*others, weekdays]), start):
+        # In the hour that repeats in autumn, cronsim can name a tick that is past.
+        if (tick := round(moment.timestamp()) * SECOND) > after:
+            yield tick
+
+
+def next_due(job: Job) -> int | None:
+    """Return when a job's next run is scheduled, or None if that cannot be told."""
+    anchor = job.anchor or job.started
+    if job.period:
+        return anchor + job.period
+    return _next_tick(job.cron, anchor // (60 * SECOND)) if job.cron else None
+
+
+@functools.lru_cache(maxsize=4096)  # Many jobs share an expression and their last tick.
+def _next_tick(text: str, minute: int) -> int | None:
+    expression, _, zone = text.rpartition(" ")
+    try:
+        expression = _clean_expression(expression)
+        return next(_ticks(expression, _clean_zone(zone), minute * 60 * SECOND), None)
+    except ValueError:
+        return None
 
 
 def make_schedule(
@@ -111,7 +177,7 @@ def make_schedule(
     if per is not None and cron is not None:
         raise TypeError("Give per or cron, but not both.")
     if cron is not None:
-        return Cron(_clean_expression(cron), _clean_zone(tz))
+        return Cron(_clean_expression(cron), None if tz is None else _clean_zone(tz))
     if tz is not None:
         raise TypeError("tz is the time zone of a cron expression, so it needs cron.")
     if per is None:
@@ -120,26 +186,34 @@ def make_schedule(
 
 
 def _clean_expression(text: str) -> str:
-    from cronsim import CronSim, CronSimError  # Only jobs with cron= load it.
+    from cronsim import CronSimError
 
     if not isinstance(text, str):
         raise TypeError(f'cron must be text such as "0 3 * * *", not {text!r}.')
     expression = " ".join(text.split())
     expression = SHORTHANDS.get(expression.lower(), expression)
+    if len(expression.split()) != 5:
+        # Schedulers disagree on whether a sixth is the first or last, and on its unit.
+        raise ValueError(
+            f"cron={text!r} must have five fields: minute, hour, day of the month,"
+            " month and weekday. For less than a minute, use per."
+        )
     try:
-        next(CronSim(expression, datetime(2000, 1, 1)))
+        next(_ticks(expression, ZoneInfo("UTC"), 0))
     except (CronSimError, StopIteration) as error:
         problem = str(error) or "It never comes"
         raise ValueError(f"cron={text!r} cannot be used. {problem}.") from None
     return expression
 
 
-def _clean_zone(tz: str | tzinfo | None) -> tzinfo | None:
-    if tz is None or isinstance(tz, tzinfo):
+def _clean_zone(tz: str | tzinfo) -> tzinfo:
+    if isinstance(tz, tzinfo):
         return tz
     name = str(tz).strip()
     with suppress(LookupError, OSError, ValueError):
         return ZoneInfo(name)
+    with suppress(ValueError):  # This is how a fixed offset is stored.
+        return datetime.strptime(name, "UTC%z").tzinfo or ZoneInfo("UTC")
     for known in available_timezones():
         if known.lower() == name.lower():
             return ZoneInfo(known)

@@ -14,8 +14,7 @@ from typing import Any, TypeVar, cast
 from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest, HttpResponseBase
 
-from django_distlock.compat import apis
-from django_distlock.compat.requests import django_request
+from django_distlock.compat import views as private
 from django_distlock.jobs.modes import ASYNC, SYNC, Mode, run_sync
 from django_distlock.locks import defining_site
 
@@ -26,24 +25,33 @@ class ViewCall:
     """One call of a view, which a decorator has yet to make."""
 
     def __init__(
-        self, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, view: Callable[..., Any], site: str, mode: Mode, args: Any, kwargs: Any
     ) -> None:
         self.function = functools.partial(view, *args, **kwargs)
-        self.site = defining_site(view)
-        if hasattr(args[0], "META"):
+        self.site = site
+        self.mode = mode
+        #: The instance of the view's class, if it has one.
+        self.instance: Any = None
+        if not hasattr(args[0], "META"):
+            self.instance, *args = args
+        elif not inspect.isfunction(view) or hasattr(view, "__wrapped__"):
             # method_decorator() hands over a partial of the bound method.
             inner = inspect.unwrap(view, stop=lambda f: hasattr(f, "func"))
             self.instance = getattr(getattr(inner, "func", inner), "__self__", None)
-        else:
-            self.instance, args = args[0], args[1:]
         #: Django's request or, inside REST framework's ``dispatch()``, its own.
-        self.request, self.args, self.kwargs = args[0], args[1:], kwargs
-        self.http: HttpRequest = django_request(self.request)
-        # The dispatch() of an async class is a plain method that returns a coroutine.
-        dispatching = getattr(view, "__name__", "") == "dispatch"
-        in_async_class = dispatching and getattr(self.instance, "view_is_async", False)
-        self.mode: Mode = ASYNC if in_async_class or iscoroutinefunction(view) else SYNC
+        self.request, *self.args = args
+        self.kwargs: dict[str, Any] = kwargs
+        self.http: HttpRequest = private.django_request(self.request)
+        self.state = private.state_of(self.http)
         self.started = False
+        # The dispatch() of an async class is a plain method that returns a coroutine.
+        in_async_class = getattr(self.instance, "view_is_async", False)
+        if in_async_class and getattr(view, "__name__", "") == "dispatch":
+            self.mode = ASYNC
+
+    @property
+    def in_ninja(self) -> bool:
+        return self.state.ninja_operation is not None
 
     async def run(self) -> Any:
         self.started = True
@@ -56,21 +64,22 @@ class ViewCall:
         if not others and first.kind is not first.VAR_POSITIONAL:
             return callback(self.request)
         kwargs = self.kwargs
-        if apis.in_ninja(self.http) and not any(
-            p.kind is p.VAR_KEYWORD for p in others
-        ):
+        if self.in_ninja and not any(p.kind is p.VAR_KEYWORD for p in others):
             # An operation also gets its parsed body and query as arguments.
             kwargs = {name: kwargs[name] for name in kwargs if name in parameters}
         return callback(self.request, *self.args, **kwargs)
 
+    def is_lazy(self, response: Any) -> bool:
+        """Return whether the framework has yet to work on what the view returned."""
+        return self.in_ninja or not getattr(response, "is_rendered", True)
+
     def rendered(self, response: Any) -> HttpResponseBase:
         """Do now what the framework would do to a view's result later."""
-        if apis.in_ninja(self.http):
-            response = apis.ninja_response(self.http, response)
+        if self.in_ninja:
+            response = private.ninja_response(self.http, response)
         if not getattr(response, "is_rendered", True):
-            if self.request is not self.http and not hasattr(
-                response, "accepted_renderer"
-            ):
+            in_api = self.request is not self.http
+            if in_api and not hasattr(response, "accepted_renderer"):
                 api = self.request.parser_context["view"]
                 response = api.finalize_response(
                     self.request, response, *self.args, **self.kwargs
@@ -88,16 +97,15 @@ def wrap_view(view: V, steps: Steps, **attributes: object) -> V:
         view.dispatch = wrap_view(view.dispatch, steps, **attributes)  # type: ignore[attr-defined]
         return view
     decorate = functools.partial(_wrap, steps=steps)
-    if apis.is_api_class(kind := getattr(view, "cls", None)):
-        apis.hook_api_class(kind)
-    with_ninja = apis.hook_ninja()
-    if with_ninja and apis.decorate_operation(view, decorate, steps):
+    if private.is_api_class(kind := getattr(view, "cls", None)):
+        private.hook_api_class(kind)
+    if private.decorate_operation(view, decorate, steps):
         return view
     wrapper = decorate(view)
-    if with_ninja:
-        apis.resolve_annotations(wrapper, view)
-    vars(wrapper).setdefault("distlock_atomic", True)  # For a decorator above it.
-    vars(wrapper).update(attributes)
+    private.prepare_for_ninja(wrapper, view)
+    wrapper.distlock_atomic = getattr(view, "distlock_atomic", True)
+    for name, value in attributes.items():
+        setattr(wrapper, name, value)
     return cast(V, wrapper)
 
 
@@ -107,11 +115,13 @@ def _wrap(view: Any, steps: Steps) -> Any:
             f"{view.__name__}() is a generator, and would run after the decorator had"
             " finished. Take a lock inside it."
         )
+    site = defining_site(view)
+    usual_mode = ASYNC if iscoroutinefunction(view) else SYNC
 
     def begin(args: Any, kwargs: Any) -> tuple[Mode, Coroutine[Any, Any, Any]]:
-        call = ViewCall(view, args, kwargs)
+        call = ViewCall(view, site, usual_mode, args, kwargs)
         kind = type(call.instance) if call.instance else getattr(view, "cls", None)
-        if call.request is call.http and apis.is_api_class(kind):
+        if call.request is call.http and private.is_api_class(kind):
             return call.mode, _postpone(call, functools.partial(_wrap, steps=steps))
         return call.mode, steps(call)
 
@@ -125,18 +135,18 @@ def _wrap(view: Any, steps: Steps) -> Any:
         _, coroutine = begin(args, kwargs)
         return await coroutine
 
-    return async_wrapper if iscoroutinefunction(view) else wrapper
+    return async_wrapper if usual_mode.is_async else wrapper
 
 
-async def _postpone(call: ViewCall, decorate: apis.Decorator) -> Any:
+async def _postpone(call: ViewCall, decorate: private.Decorator) -> Any:
     """Decorate the handler instead, once REST framework knows who is calling."""
-    waiting = apis.postponed(call.http)
+    waiting = call.state.postponed
     waiting.append(decorate)
     try:
         if call.instance:
-            apis.decorate_handler(call.instance, call.http)
+            private.decorate_handler(call.instance, call.http)
         response = await call.run()
-        apis.check_handler_was_decorated(decorate, call.http, response)
+        private.check_handler_was_decorated(decorate, call.http, response)
         return response
     finally:
         if decorate in waiting:

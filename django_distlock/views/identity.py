@@ -1,6 +1,6 @@
 """What makes two requests the same to ``@idempotent``: key, caller and data.
 
-The digests are stored, so each must stay what release 0.1 made of the same request.
+The digests are stored, so each must stay what earlier releases made of a request.
 """
 
 from __future__ import annotations
@@ -11,24 +11,26 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
-from io import BytesIO
+from datetime import date
+from decimal import Decimal
 from typing import IO, Any, Literal
+from uuid import UUID
 
 from django.conf import settings
 from django.core.exceptions import SuspiciousOperation
 from django.core.files import File
-from django.core.files.uploadhandler import load_handler
-from django.http import HttpRequest, QueryDict
+from django.core.files.uploadedfile import UploadedFile
+from django.core.files.uploadhandler import FileUploadHandler
+from django.db.models import Model
+from django.http import HttpRequest, QueryDict, UnreadablePostError
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from django.utils.datastructures import MultiValueDict
 from django.utils.translation import gettext as _
 
-from django_distlock.compat import requests as private
-from django_distlock.compat.apis import in_ninja
+from django_distlock.compat import views as private
 from django_distlock.jobs import tenants
-from django_distlock.jobs.results import sha256
+from django_distlock.jobs.results import Result, sha256
 from django_distlock.models.tables import StoredResponse
 from django_distlock.utils import logger
 from django_distlock.utils.keys import to_bytes
@@ -38,14 +40,20 @@ from django_distlock.views.responses import Refusal
 FIELD = "idempotency_key"
 SESSION_KEY = "_distlock_caller"
 MAX_KEY_LENGTH = 255
-MULTIPART, URLENCODED = "multipart/form-data", "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
+URLENCODED = "application/x-www-form-urlencoded"
+DATA = str, bytes, int, float, UUID, Decimal, date, Model
 CHUNK = 64 * 1024
+
+UNKNOWN_CLIENT = (
+    "@idempotent refused a request to %r, as it cannot tell its caller, a %s, from"
+    " others. Give that object a pk, or give the decorator a callable scope."
+)
 
 Callback = Callable[..., object]
 
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*)"')
 _BARE = re.compile(r"[!#-+\--~]*")  # Visible ASCII, but for quotes and commas.
-_UUID4 = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
 
 
 def digest(*parts: object) -> str:
@@ -84,44 +92,42 @@ class Identity:
     """What a request with a key is compared by."""
 
     key: str
-    #: A digest of the method, the path, the caller and the key.
-    id: str
-    #: The same in release 0.1, which took a Ninja client for its session.
-    old_id: str
+    #: A digest of the method, the path, the caller and the key. The same by release
+    #: 0.1 may follow, which took an API client for its session.
+    ids: list[str]
+    #: The tenant and the API client: as they are stored, then as they may have been.
+    owners: list[str | None]
+    #: Those of the owners that can be nobody else. Only their replies are replayed.
+    sure_owners: list[str | None]
     #: A digest of the data. It is empty if the data is not to be compared.
     fingerprint: str
-    #: The tenant and the Ninja client, if any. Release 0.1 did not tell those apart.
-    owner: str
-    #: Whether no other owner can have sent a request with this ``old_id``.
-    unambiguous: bool
     #: Whether the key came in the field of an HTML form.
     in_form: bool
+
+    @property
+    def lock_name(self) -> str:
+        name = f"idempotent:{self.ids[0]}"
+        return f"{self.owners[0]}/{name}" if self.owners[0] else name
 
     def has_other_data(self, record: StoredResponse) -> bool:
         compared = self.fingerprint and record.fingerprint
         return bool(compared) and self.fingerprint != record.fingerprint
 
-    @property
-    def lock_names(self) -> list[str]:
-        """Return the names to lock. The last is the one that keeps out a repeat.
-
-        Release 0.1 locks one name for all owners of an id, so an owner takes that too,
-        to exclude old processes. The first name shows that a new process has it. If
-        that one is busy, no old process can be running, and the last name is enough.
-        """
-        name = f"idempotent:{self.old_id}"
-        if not self.owner:
-            return [name]
-        own = tenants.for_tenant(f"idempotent:{self.id}", self.owner)
-        # Names are locked in sorted order, and "-" comes before ":".
-        return [f"idempotent-owned:{self.old_id}", name, own]
+    def result(self, policy: Policy, *, by_data: bool = False) -> Result:
+        """Return the request's record, or with ``by_data`` one for this data alone."""
+        plain = [digest(self.ids[0], self.fingerprint)] if by_data else self.ids
+        owners = [owner for owner in self.owners if owner is not None]
+        owned = [sha256(f"{id}:{owner}") for id in plain for owner in owners]
+        # Release 0.2 gave the plain id to whichever owner came first.
+        ids = owned + plain if self.owners[0] else plain + owned
+        return Result(policy.using, ids, self.owners, policy.ttl)
 
 
 class Unidentifiable(Exception):
     """The request cannot be told from others, so the view must not run."""
 
-    def __init__(self, code: str, detail: str) -> None:
-        self.refusal = Refusal(400, code, detail)
+    def __init__(self, code: str, detail: str, status: int = 400) -> None:
+        self.refusal = Refusal(status, code, detail)
 
 
 def identify(policy: Policy, call: ViewCall) -> Identity | None:
@@ -135,47 +141,75 @@ def identify(policy: Policy, call: ViewCall) -> Identity | None:
     if not 0 < len(key := str(key)) <= MAX_KEY_LENGTH:
         detail = _("The idempotency key is malformed, or over 255 characters.")
         raise Unidentifiable("bad_key", detail)
-    return _identity(policy, call, key, content)
-
-
-def _identity(policy: Policy, call: ViewCall, key: str, content: Content) -> Identity:
-    who, client = _caller(call), _api_client(call)
-    scope = _ask(call, policy.scope) if callable(policy.scope) else policy.scope
-    scope = getattr(scope, "pk", scope)  # AnonymousUser has none.
-    has_scope = scope not in (None, "")
-    own_scope = has_scope and callable(policy.scope)
-    by_session = who is not None and who[0] == "session"
-    if by_session and own_scope:
-        who, by_session = None, False  # The same guest, with or without a cookie.
-    if not (who or has_scope or client):
-        detail = _("An idempotency key needs a login or a session here.")
-        raise Unidentifiable("no_caller", detail)
-    method, path = call.http.method, call.http.path
-    id = old_id = digest(method, path, who, scope, key)
-    if by_session and client:  # The same client, with or without a cookie.
-        id = digest(method, path, None, scope, key)
-    tenant = tenants.current_tenant()
-    # Release 0.1 stored no owner. Could another's request have had the same old_id?
-    if tenants.shares_table(tenant, StoredResponse, policy.using):
-        unambiguous = by_session  # Each tenant may have a user 1.
-    else:
-        # Not unless it is a Ninja client that nothing else tells from the others.
-        unambiguous = bool(who or own_scope or not client)
+    caller = _caller(policy, call)
+    request = call.http.method, call.http.path
+    ids = [digest(*request, caller.login, caller.scope, key)]
+    if caller.client and caller.is_guest:  # The same client, with or without a cookie.
+        ids.insert(0, digest(*request, None, caller.scope, key))
     fingerprint = ""
     if policy.fingerprint:
         fingerprint = digest(_ask(call, policy.fingerprint))
     elif policy.fingerprint is None:
         fingerprint = digest(content.data())
-    return Identity(
-        key=key,
-        id=id,
-        old_id=old_id,
-        fingerprint=fingerprint,
-        owner="/".join(filter(None, [tenant, client])),
-        # A key from a callback may be an event's id, which two tenants can get.
-        unambiguous=unambiguous or (not policy.key and _is_random(key)),
-        in_form=not policy.key and "Idempotency-Key" not in call.http.headers,
-    )
+    owners, sure_owners = _owners(call, caller)
+    in_form = not policy.key and "Idempotency-Key" not in call.http.headers
+    return Identity(key, ids, owners, sure_owners, fingerprint, in_form)
+
+
+@dataclass
+class Caller:
+    #: The user's model and primary key, or a visitor's session.
+    login: list[str] | None
+    scope: object
+    #: A digest of whom an API has authenticated, unless that is the user.
+    client: str = ""
+    #: What release 0.2 made of that.
+    former_client: str = ""
+
+    @property
+    def is_guest(self) -> bool:
+        return self.login is not None and self.login[0] == "session"
+
+
+def _caller(policy: Policy, call: ViewCall) -> Caller:
+    scope = _ask(call, policy.scope) if callable(policy.scope) else policy.scope
+    caller = Caller(
+        _login(call), getattr(scope, "pk", scope)
+    )  # AnonymousUser has none.
+    has_scope = caller.scope not in (None, "")
+    own_scope = has_scope and callable(policy.scope)
+    if (auth := _authenticated(call, caller)) is not None:
+        caller.client = _client(auth)
+        if call.in_ninja and auth is not True:
+            by_text = not isinstance(auth, Mapping) and _id_of(auth) is None
+            caller.former_client = digest(auth) if by_text else caller.client
+        if not (caller.client or own_scope or caller.login):
+            logger.error(UNKNOWN_CLIENT, call.http.path, type(auth).__name__)
+            has_scope = False  # A fixed one is the same for all callers.
+    if caller.is_guest and own_scope:
+        caller.login = None  # The same guest, with or without a cookie.
+    if not (caller.login or has_scope or caller.client):
+        detail = _("An idempotency key needs a login or a session here.")
+        raise Unidentifiable("no_caller", detail)
+    return caller
+
+
+def _owners(call: ViewCall, caller: Caller) -> tuple[list[Any], list[Any]]:
+    """Return ``Identity.owners`` and ``sure_owners``."""
+    user = getattr(call.request, "user", None)
+    # Two databases may each have a user 1.
+    routed = [user._meta.model] if isinstance(user, Model) else []
+    tenant = tenants.current_tenant(*routed)
+
+    def owners(client: str) -> list[Any]:
+        return ["/".join(filter(None, [key, client])) for key in tenant.keys]
+
+    sure = owners(caller.client) if tenant.declared else owners(caller.client)[:1]
+    # Release 0.1 stored no owner, which is enough where there can be only one.
+    if not (sure[0] or tenants.has_schemas()):
+        sure.append(None)
+    everyone = [*owners(caller.client), *owners(caller.former_client), None]
+    return list(dict.fromkeys(everyone)), sure
 
 
 def _ask(call: ViewCall, callback: Callback) -> Any:
@@ -186,7 +220,7 @@ def _ask(call: ViewCall, callback: Callback) -> Any:
         raise Unidentifiable("malformed", _("The request is malformed.")) from error
 
 
-def _caller(call: ViewCall) -> list[str] | None:
+def _login(call: ViewCall) -> list[str] | None:
     """Return what tells this user or visitor from all others, if anything does."""
     user = getattr(call.request, "user", None)
     if user and user.is_authenticated and getattr(user, "pk", None) is not None:
@@ -198,26 +232,47 @@ def _caller(call: ViewCall) -> list[str] | None:
     return None
 
 
-def _is_random(key: str) -> bool:
-    """Return whether a key is a random UUID, which no other client would pick."""
-    return bool(_UUID4.fullmatch(key.replace("-", "").lower()))
+def _authenticated(call: ViewCall, caller: Caller) -> Any:
+    """Return whom an API has authenticated, unless the login stands for that."""
+    user = getattr(call.request, "user", None)
+    auth = getattr(call.request, "auth", None)
+    if call.in_ninja:
+        return None if auth is user else auth
+    if caller.login and not caller.is_guest:
+        return None
+    # REST framework's user may be any object, and an API key may come with no user.
+    if user and user.is_authenticated and (auth is None or _id_of(user) is not None):
+        return user
+    return auth
 
 
-def _api_client(call: ViewCall) -> str:
-    """Return a digest of whom Ninja has authenticated, unless that is the user."""
-    auth: Any = getattr(call.http, "auth", None) if in_ninja(call.http) else None
-    if auth is None or auth is True or auth is getattr(call.http, "user", None):
-        return ""
-    if hasattr(auth, "_meta"):
+def _client(auth: Any) -> str:
+    """Return a digest that is the same only for this client, or "" if none can be."""
+    if isinstance(auth, Model) and auth.pk is not None:
         return digest(auth._meta.label, auth.pk)
+    if not isinstance(auth, Mapping) and (id := _id_of(auth)) is not None:
+        return digest(type(auth).__name__, id)
+    if auth.__class__.__eq__ is not object.__eq__:
+        # It is compared by its fields, as a dataclass or a Pydantic model is.
+        auth = getattr(auth, "__dict__", None) or auth
     if isinstance(auth, Mapping):
         # The claims of a token change each time that it is renewed.
         lasting = auth.keys() - {"exp", "iat", "nbf", "jti"}
-        return digest({str(claim): auth[claim] for claim in lasting})
-    if (pk := getattr(auth, "pk", getattr(auth, "id", None))) is not None:
-        return digest(type(auth).__name__, pk)
-    # An object whose text is its address would be another caller each time.
-    return "" if " at 0x" in str(auth) else digest(auth)
+        auth = {str(claim): auth[claim] for claim in lasting}
+    return digest(auth) if auth and auth is not True and _is_data(auth) else ""
+
+
+def _id_of(auth: Any) -> object:
+    return getattr(auth, "pk", getattr(auth, "id", None))
+
+
+def _is_data(value: object) -> bool:
+    """Return whether a value's text says all about it, in every process."""
+    if isinstance(value, dict):
+        return all(map(_is_data, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return value is None or isinstance(value, DATA)
 
 
 def _visitor(request: HttpRequest) -> str | None:
@@ -239,7 +294,8 @@ class Content:
     """Reads a request's key and data, and leaves the body for the view to read."""
 
     def __init__(self, call: ViewCall) -> None:
-        self.request, self.http = call.request, call.http
+        self.request = call.request
+        self.http = call.http
 
     @property
     def is_form(self) -> bool:
@@ -291,25 +347,42 @@ class Content:
     def _parse(self, body: Any) -> dict[str, list[Any]] | None:
         http = self.http
         if http.content_type == MULTIPART:
-            path = "django.core.files.uploadhandler.{}FileUploadHandler".format
-            handlers = [load_handler(path(kind)) for kind in ("Memory", "Temporary")]
-            parser = MultiPartParser(http.META, body, handlers, http.encoding)
-            values, files = parser.parse()
-            with ExitStack() as stack:
-                for name in files:
-                    for upload in files.getlist(name):
-                        stack.callback(upload.close)
-                return _fields(values, files)
+            parser = MultiPartParser(http.META, body, [_Digester()], http.encoding)
+            return _fields(*parser.parse())
         limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
         text = body.read(-1 if limit is None else limit)
-        return (
-            None if body.read(1) else _fields(QueryDict(text, encoding=http.encoding))
-        )
+        if body.read(1):
+            return None
+        return _fields(QueryDict(text, encoding=http.encoding))
 
     def _body(self) -> IO[bytes] | None:
-        if (cached := private.cached_body(self.http)) is not None:
-            return BytesIO(cached)
-        return private.rewindable_body(self.http)
+        try:
+            return private.rewindable_body(self.http)
+        except UnreadablePostError:
+            raise
+        except OSError as error:
+            logger.error(
+                "@idempotent has no room for a body. Set FILE_UPLOAD_TEMP_DIR, or raise"
+                " FILE_UPLOAD_MAX_MEMORY_SIZE. %s",
+                error,
+            )
+            detail = _("The request is too large.")
+            raise Unidentifiable("too_large", detail, 413) from error
+
+
+class _Digester(FileUploadHandler):
+    """Keeps of each uploaded file only what ``_plain()`` would make of it."""
+
+    def new_file(self, *args: Any, **kwargs: Any) -> None:
+        super().new_file(*args, **kwargs)
+        self.content = hashlib.sha256()
+
+    def receive_data_chunk(self, raw_data: bytes, start: int) -> None:
+        self.content.update(raw_data)
+
+    def file_complete(self, file_size: int) -> Any:
+        name = UploadedFile(name=self.file_name).name  # It cleans the name.
+        return f"{name}:{self.content.hexdigest()}"
 
 
 def _fields(*parts: MultiValueDict[str, Any]) -> dict[str, list[Any]]:
@@ -324,7 +397,8 @@ def _fields(*parts: MultiValueDict[str, Any]) -> dict[str, list[Any]]:
 
 def _digest_without(body: IO[bytes], boundary: bytes) -> str:
     """Hash a body, less its multipart boundary, a chunk at a time. Then rewind it."""
-    content, tail = hashlib.sha256(), b""
+    content = hashlib.sha256()
+    tail = b""
     while chunk := body.read(CHUNK):
         *pieces, rest = (tail + chunk).split(boundary) if boundary else [chunk]
         # The last bytes may be the beginning of a boundary.

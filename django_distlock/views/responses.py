@@ -28,8 +28,7 @@ from django.http import (
 )
 from django.utils.translation import gettext as _
 
-from django_distlock.compat.apis import api_status
-from django_distlock.compat.requests import queued_messages, unread_messages
+from django_distlock.compat.views import api_status, queued_messages, unread_messages
 from django_distlock.exceptions import (
     BackendUnavailable,
     ConditionFailed,
@@ -90,9 +89,8 @@ class Refusal:
 
 
 def busy() -> Refusal:
-    return Refusal(
-        409, "busy", _("This is busy. Try again in a moment."), retry_after=1
-    )
+    detail = _("This is busy. Try again in a moment.")
+    return Refusal(409, "busy", detail, retry_after=1)
 
 
 def refusal_for(error: BaseException) -> Refusal | None:
@@ -102,9 +100,8 @@ def refusal_for(error: BaseException) -> Refusal | None:
             detail = _("Someone else changed this first. Reload it, and try again.")
             return Refusal(409, "conflict", detail)
         case InsufficientStock():
-            return Refusal(
-                409, "insufficient_stock", _("There is not enough in stock.")
-            )
+            detail = _("There is not enough in stock.")
+            return Refusal(409, "insufficient_stock", detail)
         case InsufficientFunds():
             return Refusal(409, "insufficient_funds", _("The balance is too low."))
         case ConditionFailed():
@@ -159,7 +156,9 @@ def _body(response: Any) -> bytes | None:
     endless = response.get("Content-Type", "").startswith("text/event-stream")
     if endless or response.is_async:
         return None
-    chunks, size, stream = [], 0, response.streaming_content
+    stream = response.streaming_content
+    chunks = []
+    size = 0
     for chunk in stream:
         chunks.append(chunk)
         if (size := size + len(chunk)) > MAX_BODY:

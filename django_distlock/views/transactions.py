@@ -23,7 +23,7 @@ from django.dispatch import receiver
 
 from django_distlock.compat.connections import add_execute_wrapper, must_roll_back
 from django_distlock.compat.cursors import unwrapped_sql
-from django_distlock.compat.requests import request_transactions
+from django_distlock.compat.views import request_transactions
 from django_distlock.db.raw import is_write, text_of
 from django_distlock.db.transactions import Transaction, transaction_of
 from django_distlock.exceptions import StaleSnapshot

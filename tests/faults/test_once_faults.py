@@ -17,7 +17,7 @@ from django_distlock.decorators import idempotent
 from django_distlock.jobs import rows
 from django_distlock.jobs.runs import Run
 from django_distlock.models.tables import Job, Rerun, StoredResponse
-from django_distlock.views.attempts import KeyedRequest
+from django_distlock.views import attempts
 from tests.app.models import Entry
 from tests.faults.nemesis import LEASE, Nemesis, run_under_faults
 from tests.faults.worker import Worker
@@ -136,7 +136,7 @@ class KeyWorker(Rival):
 
 JOBS = {
     "often": once("often", per=PERIOD),
-    "cron": once("cron", cron="* * * * * *", retry_failed=True),
+    "retried": once("retried", per=1, retry_failed=True),
     "sync": no_overlap("sync"),
 }
 
@@ -218,7 +218,7 @@ def test_the_checker_catches_a_request_that_is_not_recorded(store, spawn, tmp_pa
         ways = "na"
 
         def run(self, seconds):
-            KeyedRequest._record_start = lambda request: None
+            attempts._record_start = lambda attempt: None
             super().run(seconds)
 
     found = found_under("grant_twice", Unrecorded, store, spawn, tmp_path)

@@ -1,8 +1,11 @@
 import os
 import signal
 import threading
-from datetime import date
+from datetime import date, datetime, timezone
 from decimal import Decimal
+from enum import Enum
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import connection, transaction
@@ -14,6 +17,9 @@ from django_distlock import (
     KeyReused,
     LockTimeout,
     exactly_once,
+    held_locks,
+    lock,
+    testing,
 )
 from django_distlock.models.tables import StoredResponse
 from tests.app.models import Tally
@@ -181,3 +187,55 @@ def test_a_default_that_comes_back_from_a_queue_as_json_is_the_same_argument():
     assert task() == task([1, 2])
     with pytest.raises(KeyReused):
         task(flag=True)
+
+
+NOON = datetime(2027, 1, 2, 12, tzinfo=timezone.utc)
+Color = Enum("Color", {"RED": "red"}, type=str)
+EQUAL = [
+    (NOON, NOON.astimezone(ZoneInfo("Pacific/Auckland"))),
+    (Decimal("10.5"), Decimal("10.50")),
+    (Decimal("1E+2"), Decimal("100.00")),
+    (Decimal("-0.0"), 0),
+    (10, 10.0),
+    (UUID(int=7), str(UUID(int=7))),
+    (Color.RED, "red"),
+    ((1, Decimal("1.50")), [1.0, Decimal("1.5")]),
+    (Decimal("10.50"), "10.50"),  # As a queue hands it back.
+]
+
+
+@in_memory
+@pytest.mark.parametrize("pair", EQUAL + [pair[::-1] for pair in EQUAL], ids=str)
+def test_equal_arguments_are_one_call(pair):
+    charge = exactly_once("charge:{value}")(
+        lambda value, more: Tally.objects.create().pk
+    )
+    first, second = (charge(value, {"nested": [value]}) for value in pair)
+    assert first == second
+
+
+@in_memory
+def test_numbers_have_one_name_exactly_if_they_are_equal():
+    name = lock("{n}")(lambda n: held_locks()[0].name)
+    numbers = st.decimals(-(10**40), 10**40, allow_nan=False, places=4)
+
+    @given(numbers, numbers, st.integers(0, 9))
+    def check(a, b, zeros):
+        assert name(Decimal(f"{a:f}{'0' * zeros}")) == name(a)
+        assert (name(a) == name(b)) == (a == b)
+
+    check()
+
+
+@in_memory
+def test_a_day_in_a_name_is_the_projects_own(settings):
+    settings.TIME_ZONE = "Pacific/Auckland"
+    name = lock("{at:%d}")(lambda at: held_locks()[0].name)
+    assert [name(at) for at in EQUAL[0]] == ["03", "03"]
+
+
+def test_a_test_can_move_the_clock_past_a_ttl(database):
+    first = refunds()(1)
+    for time, same in ("29d", True), ("31d", False):
+        with testing.advance(time):
+            assert (refunds()(1) == first) == same

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
-from django.core.management import call_command
 from django.db import OperationalError, connection, transaction
 
 from django_distlock import BackendUnavailable, LockLost, no_overlap, once, testing
@@ -16,7 +15,9 @@ from django_distlock.jobs.runs import UnscheduledRun
 from django_distlock.models.tables import Job, Rerun
 from tests.app.models import Tally
 from tests.support.locks import in_thread
-from tests.support.servers import eventually
+from tests.support.servers import PgBouncer, eventually
+from tests.support.servers import running as running_server
+from tests.support.stores.databases import sql
 
 KINDS = {
     "due again": lambda: once("job", per=0.001),
@@ -84,7 +85,10 @@ def test_a_run_that_was_killed_is_taken_over(store, database, spawn, here, kind)
 
 @on_redis
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_lock_that_is_lost_while_the_row_is_read_starts_no_run(database, kind):
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_lock_that_is_lost_as_the_row_is_written_starts_no_run(
+    database, kind, has_run
+):
     # Such a run would have missed its on_lost, and would answer nobody's doubt.
     def lose(execute, *args):
         testing.lose("job")
@@ -92,9 +96,13 @@ def test_a_lock_that_is_lost_while_the_row_is_read_starts_no_run(database, kind)
 
     runs = []
     job = KINDS[kind]()(lambda: runs.append(1))
+    if has_run:
+        KINDS[kind]()(lambda: None)()
+        testing.next_period()
+    before = list(Job.objects.values())
     with connection.execute_wrapper(lose), pytest.raises(LockLost):
         job()
-    assert (runs, Job.objects.count()) == ([], 0)
+    assert (runs, list(Job.objects.values())) == ([], before)
 
 
 @on_redis
@@ -107,21 +115,47 @@ def test_a_frozen_run_on_this_machine_is_alive(store, database, spawn):
     assert KINDS["due again"]()(lambda: "ran")() is None
 
 
-@pytest.mark.stores("postgresql")
+def with_an_assumed_role(store):
+    if not sql("SELECT 1 FROM pg_roles WHERE rolname = 'runner'"):
+        sql("CREATE ROLE worker IN ROLE pg_read_all_data, pg_write_all_data")
+        sql("CREATE ROLE runner LOGIN NOINHERIT IN ROLE worker")
+    return {"USER": "runner", "OPTIONS": {"assume_role": "worker"}}
+
+
+def behind_a_pooler(store, size=30):
+    return running_server(PgBouncer, size).database
+
+
+@on_redis
+@pytest.mark.parametrize("kind", ["retry_failed", "no_overlap"])
+@pytest.mark.parametrize("way", [lambda _: {}, with_an_assumed_role, behind_a_pooler])
 def test_a_frozen_run_elsewhere_is_alive_while_it_is_connected(
-    store, database, spawn, monkeypatch
+    store, database, spawn, monkeypatch, way, kind
 ):
-    store.configure(LEASE=0.5)
-    first = spawn(long_run, KINDS["due again"])
+    store.configure(way(store), LEASE=0.5)
+    first = spawn(long_run, KINDS[kind])
     first.result()
     first.freeze()
-    call_command("distlock_release", "job", "--noinput")
+    store.forget_locks()
     monkeypatch.setattr(rows, "this_machine", lambda: "elsewhere")
-    job = KINDS["due again"]()(lambda: "ran")
+    job = KINDS[kind]()(lambda: "ran")
     assert job() is None
     assert Job.objects.get().doubted  # It had the lock, and got no answer.
     first.kill()
     eventually(job)
+
+
+@on_redis
+def test_runs_leave_a_small_pool_a_connection_and_keep_none(store, database):
+    def work(number):
+        all_inside.wait(30)
+        return Tally.objects.create().pk
+
+    store.configure(behind_a_pooler(store, 3))
+    all_inside = threading.Barrier(5)
+    calls = [in_thread(no_overlap("job:{number}")(work), n) for n in range(5)]
+    assert len({call.result(60) for call in calls}) == 5
+    eventually(lambda: not sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"))
 
 
 @pytest.mark.django_db
@@ -201,7 +235,7 @@ def test_a_run_in_a_transaction_answers_requests_up_to_its_commit(database):
 
 
 @pytest.mark.django_db
-@pytest.mark.parametrize(("kind", "queries"), [("due again", 3), ("no_overlap", 4)])
+@pytest.mark.parametrize(("kind", "queries"), [("due again", 3), ("no_overlap", 3)])
 def test_a_run_takes_few_statements(kind, queries, django_assert_num_queries):
     with django_assert_num_queries(queries):
         assert KINDS[kind]()(lambda: "ran")() == "ran"

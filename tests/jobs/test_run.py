@@ -126,11 +126,25 @@ def test_after_a_lost_lock_the_next_program_waits_for_the_first_to_stop(
     assert leader.wait(20) == 75
 
 
-def test_it_takes_a_cron_expression(tmp_path):
+def test_the_program_is_told_its_tick(tmp_path, set_clock):
+    def tick(*options):
+        program = "sh", "-c", f"printf $DISTLOCK_TICK > {tmp_path}/tick"
+        schedule = "--cron", "@monthly", "--tz", "Europe/Paris"
+        call_command("distlock_run", *schedule, *options, "job", "--", *program)
+        return (tmp_path / "tick").read_text()
+
+    set_clock("2027-01-31 23:59:40+01:00")
+    assert tick() == "2027-02-01T00:00:00+01:00"
+    set_clock("2027-03-09 12:00+01:00")
+    assert tick("--force") == "2027-03-01T00:00:00+01:00"
+
+
+def test_it_takes_a_cron_expression(tmp_path, set_clock):
     def runs(*options):
         call_command("distlock_run", *options, "job", "touch", tmp_path / "ran")
         return bool([path.unlink() for path in tmp_path.iterdir()])
 
+    set_clock("2028-02-29 00:10+00:00")
     assert [runs("--cron", "0 0 29 2 *", "--tz", "UTC") for _ in "12"] == [True, False]
     for options in ("--cron", "soon"), ("--cron", "* * * * *", "--per", "1h"):
         with pytest.raises(CommandError) as caught:

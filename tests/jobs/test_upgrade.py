@@ -1,141 +1,121 @@
-"""Processes of release 0.1 and of today, on one database."""
+"""What the releases stored, made by their own code, still counts."""
+
+import inspect
+import textwrap
 
 import pytest
-from django.contrib.auth.models import User
-from django.http import HttpResponse
-from django.test import RequestFactory
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 
-from django_distlock import once, testing
-from django_distlock.decorators import idempotent
-from django_distlock.jobs import rows, tenants
+from django_distlock import testing
+from django_distlock.models.tables import Job
 from tests.support.released import released
 
-pytestmark = [pytest.mark.stores("redis"), pytest.mark.slow]
+pytestmark = [pytest.mark.stores("postgresql"), pytest.mark.slow]
 
-OLD = """
+RELEASE_0_1, RELEASE_0_2 = "e3a1f7f", "866c116"
+
+
+def calls(answer):
+    """Return calls that any release can make, whose work returns ``answer``."""
+    from datetime import datetime
+    from decimal import Decimal
+
     from django.contrib.auth.models import User
     from django.http import HttpResponse
     from django.test import RequestFactory
-    from django_distlock import once
+
+    import django_distlock
     from django_distlock.decorators import idempotent
 
-    def send(key, method):
-        request = RequestFactory().generic(
-            method, "/?a=1", BODY, KIND, headers={"Idempotency-Key": key}
+    def send(method):
+        body = (
+            b'--x\r\nContent-Disposition: form-data; name="scan"; filename="a"\r\n'
+            b'\r\npage\r\n--x\r\nContent-Disposition: form-data; name="scan"\r\n'
+            b"\r\ntext\r\n--x--\r\n"
         )
+        kind, headers = "multipart/form-data; boundary=x", {"Idempotency-Key": "k"}
+        request = RequestFactory().generic(method, "/?a=1", body, kind, headers=headers)
         request.user = User(pk=7)
-        response = idempotent(lambda request: HttpResponse("old"))(request)
-        return response.content.decode() if response.status_code == 200 else 409
+        response = idempotent(lambda request: HttpResponse(answer))(request)
+        return response.text if response.status_code == 200 else response.status_code
+
+    def decorated(decorator, name, **options):
+        guard = getattr(django_distlock, decorator)(name, **options)
+        at = datetime.fromisoformat("2027-01-02 13:00+01:00")
+        return guard(lambda at, amount: answer)(at, Decimal("10.50"))
+
+    return {
+        "post": lambda: send("POST"),
+        "put": lambda: send("PUT"),
+        "per": lambda: decorated("once", "job", per="1h"),
+        "per, filled": lambda: decorated("once", "job:{at}:{amount}", per="1h"),
+        "cron": lambda: decorated("once", "yearly", cron="@yearly"),
+        "task": lambda: decorated("exactly_once", "task"),
+        "task, filled": lambda: decorated("exactly_once", "task:{at}:{amount}"),
+    }
+
+
+def store_by(release, names, prelude="", contexts=(None,)):
+    script = f"""{inspect.getsource(calls)}\n{textwrap.dedent(prelude)}
+for context in {contexts!r}:
+    [calls(str(context or "old"))[name]() for name in {list(names)!r}]
+say()
 """
-KIND = "multipart/form-data; boundary=xyz"
-BODY = (
-    b'--xyz\r\nContent-Disposition: form-data; name="scan"; filename="a"\r\n'
-    b"\r\npage\r\n"
-    b'--xyz\r\nContent-Disposition: form-data; name="scan"\r\n\r\ntext\r\n--xyz--\r\n'
-)
-
-
-def send(key, method, view=lambda request: HttpResponse("new"), **options):
-    request = RequestFactory().generic(
-        method, "/?a=1", BODY, KIND, headers={"Idempotency-Key": key}
-    )
-    request.user = User(pk=7)
-    return idempotent(**options)(view)(request).content.decode()
-
-
-def test_neither_runs_a_request_that_the_other_has(store, database):
-    script = f"""{OLD}
-    BODY, KIND = {BODY!r}, {KIND!r}
-    say([send("a", method) for method in ("POST", "PUT")])
-    say([send("b", method) for method in ("POST", "PUT")])
-    say(send("c", "PUT"))
-    say(send("c", "PUT"))
-    """
-
-    def overtaken(request):
-        answers.append(old.step())
-        store.forget_locks()
-        answers.append(old.step())
-        return HttpResponse()
-
-    with released(script) as old:
-        assert old.result() == [send("a", "POST"), send("a", "PUT")] == ["old"] * 2
-        assert [send("b", "POST"), send("b", "PUT")] == old.step() == ["new"] * 2
-        answers = []
-        send("c", "PUT", overtaken, atomic=False)
-        assert answers == [409, 409]
-
-
-def test_neither_runs_a_period_that_the_other_has(store, database):
-    script = f"""{OLD}
-    job = once("job", per="1h")(lambda: "old")
-    say(job())
-    say(job())
-    say(job())
-    once("job", per="1h")(lambda: say("inside"))()
-    """
-    job = once("job", per="1h", retry_failed=True)(lambda: "new")
-    with released(script) as old:
-        assert (old.result(), job()) == ("old", None)
-        testing.next_period()
-        assert (job(), old.step()) == ("new", None)
-        testing.next_period()
-        assert (once("job", cron="0 0 1 1 *")(lambda: "new")(), old.step()) == (
-            "new",
-            None,
-        )
-        testing.next_period()
-        assert old.step() == "inside"
-        store.forget_locks()
-        assert job() is None
-    store.forget_locks()
-    assert job() == "new"
-
-
-@pytest.fixture
-def work_for(monkeypatch):
-    """Say whose turn it is. Real tenants are in tests/packages."""
-    monkeypatch.setattr(rows, "this_machine", lambda: "elsewhere")
-    return lambda name: monkeypatch.setattr(tenants, "_current_schema", lambda: name)
-
-
-def test_a_tenants_request_and_an_old_one_exclude_each_other(database, work_for):
-    script = f"""{OLD}
-    BODY, KIND = {BODY!r}, {KIND!r}
-    say()
-    say(send("a", "PUT"))
-    request = RequestFactory().put("/", headers={{"Idempotency-Key": "b"}})
-    request.user = User(pk=7)
-    idempotent(atomic=False)(lambda request: say("inside"))(request)
-    """
-    work_for("a")
-    with released(script) as old:
+    with released(script, release) as old:
         old.result()
-        view = lambda request: HttpResponse(old.step())  # noqa: E731
-        assert send("a", "PUT", view, atomic=False, allow_retry=True) == "409"
-        assert old.step() == "inside"
-        assert "busy" in send("b", "PUT")
 
 
-def test_a_tenants_job_and_an_old_one_exclude_each_other(store, database, work_for):
-    script = f"""{OLD}
-    job = once("job", per=0.001)
-    say()
-    say(job(lambda: "old")())
-    job(lambda: say("inside"))()
-    say("done")
-    """
-    store.configure(LEASE=1)
-    job = once("job", per=0.001)
-    with released(script) as old:
-        old.result()
-        work_for("a")
-        job(lambda: None)()
-        work_for("b")  # Its row is one that the old process does not read.
-        assert job(lambda: [old.step()])() == [None]
-        assert old.step() == "inside"
-        for tenant in "ab":
-            work_for(tenant)
-            assert job(lambda: "new")() is None
-        assert old.step() == "done"
-        assert job(lambda: "new")() == "new"
+def answers(names):
+    return [calls("new")[name]() for name in names]
+
+
+def test_release_0_1(database):
+    names = "post", "put", "per", "per, filled"
+    store_by(RELEASE_0_1, names)
+    assert answers(names) == ["old", "old", None, None]
+    with testing.advance("1h"):
+        assert answers(names[2:] * 2) == ["new", "new", None, None]
+
+
+def test_release_0_2(database):
+    store_by(RELEASE_0_2, names := list(calls("")))
+    assert answers(names) == ["old", "old", None, None, None, "old", "old"]
+    with testing.advance("367d"):  # Its cron job is not new, and so may be late.
+        assert answers(names) == ["new"] * 7
+    assert Job.objects.count() == 4
+
+
+#: A project whose router sends its own models to the database of the context.
+ROUTED = """
+    import threading
+    from django.db import connections, router
+
+    class ByContext:
+        def db_for_write(self, model, **hints):
+            on_main = threading.current_thread() is threading.main_thread()
+            return context if on_main and model._meta.app_label == "app" else None
+
+    connections.settings["other"] = connections.settings["default"]
+    router.routers = [ByContext()]
+"""
+
+
+@pytest.mark.parametrize("contexts", [("other", "default"), ("default", "other")])
+def test_the_tenants_of_release_0_2(database, settings, monkeypatch, contexts):
+    names = "post", "task", "per"
+    store_by(RELEASE_0_2, names, ROUTED, contexts)
+    project = {"context": "other"}
+    monkeypatch.setitem(connections.settings, "other", connections.settings["default"])
+    settings.DATABASE_ROUTERS = []  # So that they are put back.
+    exec(textwrap.dedent(ROUTED), project)
+
+    with pytest.raises(ImproperlyConfigured, match="DISTLOCK_TENANT"):
+        answers(["per"])
+    for prefix in "", "customer-":
+        settings.DISTLOCK_TENANT = lambda prefix=prefix: prefix + project["context"]
+        for project["context"] in contexts:
+            assert answers(names) == [*[project["context"]] * 2, None]
+    settings.DISTLOCK_TENANT = None
+    assert "new" not in answers(names)
+    del connections["other"]

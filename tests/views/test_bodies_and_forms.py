@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import tempfile
 import threading
 import tracemalloc
 from io import BytesIO
@@ -72,6 +73,23 @@ def test_a_view_can_stream_any_body_and_it_is_not_held_in_memory(kind):
         assert tracemalloc.get_traced_memory()[1] < 4_000_000
     finally:
         tracemalloc.stop()
+
+
+@in_memory
+@pytest.mark.parametrize("kind", ["application/json", MULTIPART_CONTENT])
+def test_a_read_only_file_system_is_in_the_way_only_of_what_django_would_write(
+    kind, settings, monkeypatch, caplog
+):
+    def send(size):
+        body = encode_multipart(BOUNDARY, {"scan": BytesIO(b"x" * size)})
+        return view(request(str(size), body, kind)).status_code
+
+    monkeypatch.setattr(tempfile, "tempdir", "/proc")  # Not even root can write there.
+    view = guard(lambda request: HttpResponse(len(request.body)))
+    assert [send(2_000_000), send(2_000_000), send(3_000_000)] == [200, 200, 413]
+    assert "FILE_UPLOAD_TEMP_DIR" in caplog.text
+    settings.DATA_UPLOAD_MAX_MEMORY_SIZE = 4_000_000
+    assert send(3_000_000) == 200
 
 
 @given(st.text("ab-", max_size=40), st.text("ab", max_size=4), st.integers(1, 9))

@@ -14,7 +14,8 @@ from django.test import Client, RequestFactory
 from django.test.client import encode_multipart
 from hypothesis import given
 from hypothesis import strategies as st
-from rest_framework.decorators import api_view
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.decorators import api_view, authentication_classes
 from rest_framework.exceptions import ValidationError
 
 from django_distlock import held_locks, testing
@@ -170,8 +171,8 @@ def test_a_webhook_that_is_resent_for_years_with_an_attempt_count_runs_once(data
         return view(request(None, json.dumps({"id": 1, "attempt": attempt})))
 
     assert [deliver(1).status_code, deliver(2).status_code] == [200, 422]
-    assert StoredResponse.objects.get().expires == 2**63 - 1
-    assert deliver(3, fingerprint=False).has_header("Idempotent-Replayed")
+    with testing.advance("3650d"):
+        assert deliver(3, fingerprint=False).has_header("Idempotent-Replayed")
     assert Tally.objects.count() == 1
 
 
@@ -360,3 +361,29 @@ def test_an_anonymous_scope_is_none_and_nested_decorators_are_one():
     nested = idempotent(scope="test")(counted())
     assert [nested(request()).status_code for _ in "12"] == [200, 200]
     assert Tally.objects.count() == 1
+
+
+@in_memory
+@pytest.mark.parametrize("as_user", [True, False])
+@pytest.mark.parametrize("known", [True, False])
+def test_api_clients_with_no_users_never_share_a_fixed_scope(as_user, known):
+    class Partner:
+        is_authenticated = True
+
+    class ByHeader(BaseAuthentication):
+        def authenticate(self, request):
+            partner = Partner()
+            partner.id = request.headers["X-Key"] if known else None
+            return (partner, None) if as_user else (AnonymousUser(), partner)
+
+    @idempotent(scope="partners")
+    @api_view(["POST"])
+    @authentication_classes([ByHeader])
+    def view(request):
+        return HttpResponse(request.headers["X-Key"], status=201 + len(replies))
+
+    replies = []
+    for name in "aba":
+        headers = {"Idempotency-Key": "k", "X-Key": name}
+        replies.append(view(RequestFactory().post("/", headers=headers)).status_code)
+    assert replies == ([201, 202, 201] if known else [400] * 3)

@@ -1,40 +1,134 @@
-"""Tenants that a router tells apart. Those in schemas are in tests/packages."""
+"""``DISTLOCK_TENANT``, and routers that go by context. For schemas, see packages."""
 
-import threading
+from contextvars import ContextVar
 
 import pytest
+from django.contrib.auth.models import User
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 from django.http import HttpResponse
 
-from django_distlock import held_locks, once
+from django_distlock import exactly_once, held_locks, lock, no_overlap, once
 from django_distlock.decorators import idempotent
+from django_distlock.models.tables import Job, Rerun, StoredResponse
 from tests.app.models import Entry
 from tests.views.test_idempotent import request
 from tests.views.test_unknown_outcomes import EntriesElsewhere
 
 pytestmark = pytest.mark.stores("postgresql")
-current = threading.local()
+context = ContextVar("context", default=None)
+current = context.get
+RECORDS = Job, Rerun, StoredResponse
 
 
-class ByTenant:
+class ByContext:
+    def __init__(self, *models):
+        self.models = models
+
     def db_for_write(self, model, **hints):
-        return getattr(current, "database", None) if model is Entry else None
+        return context.get() if model in self.models else None
 
 
-def work():
-    return Entry.objects.create(id=held_locks()[0].name[:40])._state.db
+@pytest.fixture
+def routed(other_database, settings):
+    """Have a router send some models to the database that the context names."""
+    with connections["other"].schema_editor() as editor:
+        for model in RECORDS:
+            editor.create_model(model)
+    return lambda *models: setattr(settings, "DATABASE_ROUTERS", [ByContext(*models)])
 
 
-def test_each_database_has_its_own_run(other_database, settings):
-    settings.DATABASE_ROUTERS = [ByTenant()]
-    view = idempotent(scope="test")(lambda request: HttpResponse(work()))
-    job, results = once("job", per="1h")(work), []
-    for alias in ["other", "default"] * 2:
-        current.database = alias
-        results += [view(request()).text, job()]
-    assert results == [*["other"] * 2, *["default"] * 2, "other", None, "default", None]
+def within(value, function):
+    before = context.set(value)
+    try:
+        return function()
+    finally:
+        context.reset(before)
 
 
-def test_fixed_routing_is_no_tenant(other_database, settings):
+def as_a_request(work, user=None):
+    def call():
+        sent = request()
+        sent.user = user
+        return idempotent(scope="test")(lambda _: HttpResponse(work()))(sent).text
+
+    return call
+
+
+KINDS = {
+    "request": as_a_request,
+    "exactly_once": exactly_once("refund:7"),
+    "once": once("job", per="1h"),
+}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def runs_for(contexts, decorator):
+    """Call in each context, and return those in which it ran, and the answers."""
+    runs = []
+    call = decorator(lambda: runs.append(current()) or str(current()))
+    return runs, [within(value, call) for value in contexts]
+
+
+@each_kind
+def test_a_router_of_the_projects_own_models_makes_no_tenants(routed, kind):
+    routed(Entry)
+    assert runs_for(["other", "default", None], KINDS[kind])[0] == ["other"]
+
+
+@pytest.mark.parametrize("decorator", [*KINDS.values(), no_overlap("sync")])
+def test_a_router_of_the_records_is_refused_until_the_project_says(routed, decorator):
+    routed(*RECORDS)
+    with pytest.raises(ImproperlyConfigured, match="DISTLOCK_TENANT.*function.*None"):
+        within("other", decorator(pytest.fail))
+
+
+def test_so_is_a_router_that_gives_each_database_its_user_1(routed):
+    routed(User)
+    with pytest.raises(ImproperlyConfigured, match="auth.User.*DISTLOCK_TENANT"):
+        within("other", as_a_request(pytest.fail, User(pk=1)))
+
+
+@each_kind
+@pytest.mark.parametrize("order", [["other", "default"], ["default", "other"]])
+def test_with_no_tenants_it_runs_once_wherever_it_is_routed(
+    routed, settings, kind, order
+):
+    routed(*RECORDS)
+    settings.DISTLOCK_TENANT = None
+    assert runs_for(order * 2, KINDS[kind])[0] == order[:1]
+
+
+@each_kind
+@pytest.mark.parametrize("models", [RECORDS, ()])
+def test_each_named_tenant_has_its_own_run(routed, settings, kind, models):
+    routed(*models)
+    settings.DISTLOCK_TENANT = f" {__name__}.current "
+    tenants = [None, "other", "default"]
+    runs, answers = runs_for(tenants * 2, KINDS[kind])
+    assert runs == tenants
+    repeats = [None] * 3 if kind == "once" else answers[:3]
+    assert answers == [*map(str, tenants), *repeats]
+
+
+def test_a_tenants_lock_has_its_name_and_no_other(database, settings):
+    settings.DISTLOCK_TENANT = current
+    job = once("job", per=0.001)(lambda: [each.name for each in held_locks()])
+    assert within(7, job) == ["7/job"]
+
+
+@pytest.mark.parametrize("setting", ["no.such", "", 7, object, bool])
+def test_a_setting_that_names_no_tenant_is_refused(database, settings, setting):
+    settings.DISTLOCK_TENANT = setting
+    with pytest.raises(ImproperlyConfigured, match="DISTLOCK_TENANT"):
+        once("job", per="1h")(pytest.fail)()
+
+
+def test_fixed_routing_is_no_tenant_and_a_plain_lock_keeps_a_job_out(
+    other_database, settings
+):
     settings.DATABASE_ROUTERS = [EntriesElsewhere()]
-    once("job", per="1h")(work)()
-    assert other_database.get().id == "job"
+    job = once("job", per="1h")(lambda: held_locks()[0].name)
+    with lock("job").acquire():
+        assert job() is None
+    assert job() == "job"

@@ -13,15 +13,17 @@ from django.db import connections
 from django_distlock.exceptions import LockLost, LockTimeout
 from django_distlock.jobs.modes import SYNC, run_sync
 from django_distlock.jobs.program import Watchdog, supervise
-from django_distlock.jobs.runs import Run, Start
-from django_distlock.jobs.schedule import Schedule, make_schedule
-from django_distlock.locks import Held, get_backend, lease_left, lock
+from django_distlock.jobs.runs import ScheduledRun, Start
+from django_distlock.jobs.schedule import make_schedule
+from django_distlock.locks import Held, get_backend, lock
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.utils.durations import to_seconds
 from django_distlock.utils.text import printable
 
 #: Exit codes from sysexits.h, which ``os`` lacks on Windows.
-EX_USAGE, EX_UNAVAILABLE, EX_TEMPFAIL = 64, 69, 75
+EX_USAGE = 64
+EX_UNAVAILABLE = 69
+EX_TEMPFAIL = 75
 
 
 class Command(LockCommand):
@@ -35,7 +37,8 @@ class Command(LockCommand):
     arguments: list[str] = []
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add, waiting = parser.add_argument, parser.add_mutually_exclusive_group()
+        add = parser.add_argument
+        waiting = parser.add_mutually_exclusive_group()
         add("name", help="the lock's name")
         add("program", nargs="+", help="the program and its arguments, after --")
         add("--per", type=seconds, help="run once in this period, such as 1h")
@@ -45,29 +48,17 @@ class Command(LockCommand):
             "--timeout", type=seconds, default=0, help="wait this long before skipping"
         )
         waiting.add_argument("--standby", action="store_true", help="wait to take over")
-        add(
-            "--force",
-            action="store_true",
-            help="run now, and leave the schedule as it is",
-        )
-        add(
-            "--retry-failed",
-            action="store_true",
-            help="a failure does not use up its period",
-        )
-        add(
-            "--grace",
-            type=seconds,
-            default=3,
-            help="seconds from SIGTERM to SIGKILL on loss",
-        )
+        add("--force", action="store_true", help="run now, and keep the schedule")
+        add("--retry-failed", action="store_true", help="run again after a failure")
+        add("--grace", type=seconds, default=3, help="seconds from SIGTERM to SIGKILL")
         add("--backend", default="default", help="a DISTLOCK alias")
 
     def run_from_argv(self, argv: list[str]) -> None:
         # argparse would also swallow a "--" that is meant for the program.
         if "--" in argv:
             cut = argv.index("--") + 2
-            argv, self.arguments = argv[:cut], argv[cut:]
+            self.arguments = argv[cut:]
+            argv = argv[:cut]
         super().run_from_argv(argv)
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -77,7 +68,8 @@ class Command(LockCommand):
                 " has none. Use @once in a management command instead.",
                 returncode=EX_UNAVAILABLE,
             )
-        program, backend = options["program"] + self.arguments, options["backend"]
+        program = options["program"] + self.arguments
+        backend = options["backend"]
         try:
             schedule = make_schedule(options["per"], options["cron"], options["tz"])
             timeout = to_seconds(options["timeout"], "--timeout")
@@ -92,11 +84,16 @@ class Command(LockCommand):
         except (TypeError, ValueError) as error:
             raise CommandError(printable(error), returncode=EX_USAGE) from None
         (name,) = block.names
-        if options["force"]:
-            schedule = Schedule()
-        run = Run(name, backend, schedule, retry_failed=options["retry_failed"])
+        run = ScheduledRun(
+            [name],
+            backend,
+            schedule,
+            retry_failed=options["retry_failed"],
+            force=options["force"],
+        )
+        block = block.filled({run.lock_name: name}, f"distlock_run {program[0]}")
         try:
-            with self._acquire(block, run, f"distlock_run {program[0]}") as held:
+            with block.acquire() as held:
                 code = self._run(program, run, held, options)
         except LockTimeout as busy:
             self._skip(busy, options)
@@ -107,17 +104,9 @@ class Command(LockCommand):
             if code:
                 sys.exit(code)
 
-    def _acquire(self, block: lock, run: Run, site: str) -> Held:
-        usual, *spare = [block.filled({n: run.name}, site) for n in run.lock_names]
-        try:
-            return usual.acquire()
-        except LockTimeout as busy:
-            by_tenants = any(holder.shared for holder in busy.holders)
-            if spare and by_tenants and (held := spare[0].try_acquire()):
-                return held
-            raise
-
-    def _run(self, program: list[str], run: Run, held: Held, options: Any) -> int:
+    def _run(
+        self, program: list[str], run: ScheduledRun, held: Held, options: Any
+    ) -> int:
         code = None
         with Watchdog() as dog:
             # The watchdog outlives the program even if this process does not. And a
@@ -132,9 +121,10 @@ class Command(LockCommand):
                 for connection in connections.all(initialized_only=True):
                     if not connection.in_atomic_block:
                         connection.close()  # The program may run for months.
-                environment = os.environ | run.environment
+                tick = run.schedule.tick(run.anchor).isoformat()
+                environment = os.environ | run.environment | {"DISTLOCK_TICK": tick}
                 grace = options["grace"]
-                code = supervise(program, environment, held, lease_left, grace, dog)
+                code = supervise(program, environment, held, grace, dog)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 raise CommandError(printable(error), returncode=status) from None

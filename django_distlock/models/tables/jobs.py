@@ -1,6 +1,4 @@
-"""Work that must happen only once. Every column that release 0.1 does not know is
-nullable, so that its processes can go on writing rows during an upgrade.
-"""
+"""Work that must happen only once. Rows of release 0.1 lack the nullable columns."""
 
 from django.db import models
 
@@ -16,7 +14,7 @@ class StoredResponse(models.Model):
     fingerprint = models.CharField(max_length=64)
     expires = models.BigIntegerField(db_index=True)
     status = models.PositiveSmallIntegerField()
-    #: A JSON list of pairs.
+    #: A JSON list of pairs. A function's has other spellings of its fingerprint.
     headers = models.TextField()
     #: Null if it was too large to keep, or there is none yet.
     body = models.BinaryField(null=True)
@@ -32,7 +30,9 @@ class StoredResponse(models.Model):
 class Job(models.Model):
     """The schedule and the last run of a ``once`` job. Times are ``Clock``'s."""
 
-    RUNNING, SUCCEEDED, FAILED = "running", "succeeded", "failed"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
 
     #: A digest of the KEY_PREFIX and the name.
     id = models.CharField(primary_key=True, max_length=32)
@@ -42,6 +42,7 @@ class Job(models.Model):
     period = models.BigIntegerField(default=0)
     #: How far the schedule has had its runs: see ``jobs.schedule``.
     anchor = models.BigIntegerField(default=0)
+    #: It is 0, and the outcome is empty, until a job has had its first run.
     started = models.BigIntegerField()
     finished = models.BigIntegerField(null=True)
     host = models.CharField(max_length=255)
@@ -49,7 +50,7 @@ class Job(models.Model):
     outcome = models.CharField(max_length=16)
     #: The cron expression and its time zone, if the job has those for a period.
     cron = models.TextField(null=True)
-    #: Whose row it is. Null until a release after 0.1 has used it.
+    #: Whose row it is, as ``jobs.tenants.Tenant.key``.
     tenant = models.TextField(null=True)
     #: ``jobs.rows.Runner`` as JSON.
     runner = models.TextField(null=True)

@@ -1,18 +1,25 @@
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
 import pytest
 from django.contrib.auth.models import User
 from django.core.exceptions import ImproperlyConfigured
-from django.http import HttpResponse
-from django.test import Client, RequestFactory
-from ninja import Router
+from django.test import Client
+from ninja import Router, Schema
 from ninja.testing import TestClient
 
 from django_distlock import testing
 from django_distlock.decorators import idempotent, lock_view
 from django_distlock.models.tables import StoredResponse
-from django_distlock.views.identity import SESSION_KEY
+from django_distlock.views.identity import digest
 from tests.app.models import Tally
 from tests.packages.ninja.urls import PLACES, Bearer, Order
 
+SETTINGS = {"DJANGO_SETTINGS_MODULE": "tests.settings"}
 pytestmark = pytest.mark.django_db
 kinds = pytest.mark.parametrize("kind", ["sync", "async"])
 places = pytest.mark.parametrize("place", PLACES)
@@ -64,20 +71,95 @@ def test_an_operation_may_return_a_dict():
     assert replies == [{"id": Tally.objects.get().pk}] * 3
 
 
-def test_a_reply_of_the_last_release_is_neither_shown_nor_run_again():
+def test_a_reply_of_release_0_1_is_neither_shown_nor_run_again():
     send("/plain/dict")
-    StoredResponse.objects.update(owner=None)
+    plain = digest("POST", "/plain/dict", None, None, "k")
+    StoredResponse.objects.update(id=plain, owner=None)
     assert send("/plain/dict", "bob").json()["code"] == "already_done"
 
 
-def test_a_reply_of_the_last_release_is_replayed_if_it_can_be_nobody_elses():
-    request = RequestFactory().post("/", headers={"Idempotency-Key": "k"})
-    request.auth, request.session = "client", {SESSION_KEY: "visitor"}
-    view = idempotent(lambda request: HttpResponse(Tally.objects.create().pk))
-    first = view(request)  # Outside Ninja, the session is the caller, as it was then.
-    StoredResponse.objects.update(owner=None)
-    request.distlock_ninja = None
-    assert (view(request).content, Tally.objects.count()) == (first.content, 1)
+class Opaque:
+    def __init__(self, token):
+        self.token = token
+
+
+class Named(Opaque):
+    def __str__(self):
+        return "API client"
+
+
+@dataclass
+class Secretive:
+    token: str = field(repr=False)
+
+
+class Claims(Schema):
+    token: str
+
+
+def callers_of(auth, **options):
+    """Return what two callers get for one key, and then for a repeat of it."""
+    router = Router()
+
+    @router.post("/", auth=lambda request: auth(request.headers["X-Key"]))
+    @idempotent(**options)
+    def create(request):
+        return {"for": request.headers["X-Key"], "id": Tally.objects.create().pk}
+
+    client = TestClient(router)
+    return [
+        client.post("/", headers={"Idempotency-Key": "k", "X-Key": token}).json()
+        for token in ["ann", "bob"] * 2
+    ]
+
+
+UNKNOWN = [Opaque, Named, bool, lambda token: {"client": Named(token)}]
+
+
+@pytest.mark.parametrize("auth", UNKNOWN)
+def test_a_caller_who_cannot_be_told_from_others_is_refused(auth, caplog):
+    assert {reply["code"] for reply in callers_of(auth, scope="api")} == {"no_caller"}
+    assert "callable scope" in caplog.text
+    assert not Tally.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("auth", "scope"),
+    [
+        (Secretive, "api"),
+        (lambda token: Claims(token=token), "api"),
+        (lambda token: SimpleNamespace(id=token, at=object()), "api"),
+        (lambda token: {"sub": token, "exp": time.time()}, None),
+        *((auth, lambda request: request.headers["X-Key"]) for auth in UNKNOWN),
+    ],
+)
+def test_any_other_caller_has_a_scope_of_its_own(auth, scope):
+    replies = callers_of(auth, scope=scope)
+    assert [reply["for"] for reply in replies] == ["ann", "bob"] * 2
+    assert (replies[:2], Tally.objects.count()) == (replies[2:], 2)
+
+
+def test_ninja_is_patched_only_once_an_operation_is_decorated():
+    script = """if True:
+        import sys, django
+        django.setup()
+        from django_distlock.decorators import idempotent, lock_view
+
+        view = lock_view("a")(idempotent(lambda request: None))
+        assert "ninja" not in sys.modules
+        from ninja import Router
+        from ninja.operation import Operation
+
+        before = dict(vars(Operation))
+        Router().post("/")(lambda request: None)
+        idempotent(lambda request: None)
+        assert vars(Operation) == before
+        Router().post("/")(view)
+        assert vars(Operation) != before
+    """
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | SETTINGS
+    )
 
 
 def test_a_decorator_that_cannot_get_past_authentication_fails_loudly():

@@ -1,5 +1,3 @@
-import uuid
-
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.conf import settings
@@ -11,10 +9,12 @@ from django.test import Client
 from django.urls import path
 from django_tenants.utils import schema_context
 
-from django_distlock import exactly_once, no_overlap, once
+from django_distlock import exactly_once, lock, no_overlap, once
 from django_distlock.decorators import idempotent
 from django_distlock.models import Reservation
 from django_distlock.models.tables import Job, StoredResponse
+from django_distlock.utils import keys
+from django_distlock.views.identity import digest
 from tests.packages.tenants.customers.models import Customer, Domain
 from tests.packages.tenants.shop.models import Order, Product
 from tests.support.locks import in_thread
@@ -125,12 +125,10 @@ def test_a_repeat_is_busy_though_another_tenant_came_first():
     assert ["busy" in answer for answer in answers] == [True, True, False]
 
 
-def test_a_reply_of_the_last_release_is_replayed_for_a_random_key():
-    key = str(uuid.uuid4())
-    post("a", key=key)
-    with schema_context("a"):
-        StoredResponse.objects.update(owner=None)
-    assert (post("a", key=key), orders("a")) == ("a", 1)
+def test_a_job_outside_any_tenant_waits_for_a_plain_lock_of_its_name():
+    job = once("plain", per=0.001)(lambda: "ran")
+    with lock("plain").acquire():
+        assert [of_tenant(job)(name) for name in ("public", "a")] == [None, "ran"]
 
 
 def test_one_tenants_run_does_not_hold_up_anothers():
@@ -146,16 +144,29 @@ def test_a_rolled_back_run_is_recorded_for_its_tenant():
     assert [KINDS["once"](tenant) for tenant in "ba"] == [None, "a"]
 
 
-def test_what_the_last_release_stored_is_not_run_again_or_shown_to_a_stranger():
+def as_the_first_tenant_of_an_earlier_release(tenant):
+    """Store a request and a run as they were: under the ids that have no tenant."""
     post("a"), KINDS["once"]("a")
     with schema_context("a"):
-        StoredResponse.objects.update(owner=None)
-        Job.objects.update(tenant=None, runner=None)
+        plain = digest("POST", "/1/", ["auth.User", "1"], None, "k")
+        StoredResponse.objects.update(id=plain, owner=tenant)
+        Job.objects.update(id=keys.digest("", "job", b"job").hex(), tenant=tenant)
+
+
+def test_what_release_0_2_stored_counts_for_its_tenant_alone():
+    as_the_first_tenant_of_an_earlier_release("a")
+    assert [post(tenant) for tenant in "bab"] == list("bab")
+    assert [KINDS["once"](tenant) for tenant in "bab"] == ["b", None, None]
+    assert (orders("a"), orders("b")) == (2, 2)
+
+
+def test_what_release_0_1_stored_is_not_run_again_or_shown_to_a_stranger():
+    as_the_first_tenant_of_an_earlier_release(None)
     if SHARED:  # Its rows do not say whose they are.
         assert all("already_done" in post(tenant) for tenant in "ba")
         assert [KINDS["once"](tenant) for tenant in "ba"] == [None, None]
     else:
-        assert [post(tenant) for tenant in "ba"] == ["b", "a"]
+        assert (post("b"), "already_done" in post("a")) == ("b", True)
         assert [KINDS["once"](tenant) for tenant in "ba"] == ["b", None]
     assert orders("a") == 2
 

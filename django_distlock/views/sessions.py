@@ -19,14 +19,15 @@ from django.db import router
 from django.db.models import Model
 from django.http import HttpRequest
 
-from django_distlock.compat import requests as private
+from django_distlock.compat import views as private
 from django_distlock.compat.connections import must_roll_back
 from django_distlock.db.transactions import open_transactions
 from django_distlock.exceptions import LockError
 from django_distlock.utils import logger
 
 #: In the session: a random stamp for each of the last keys that locked views changed.
-STAMPS, MAX_STAMPS = "_distlock_stamps", 50
+STAMPS = "_distlock_stamps"
+MAX_STAMPS = 50
 
 Data = dict[str, Any]
 _MISSING = object()
@@ -61,8 +62,7 @@ class LockedSession:
 
     @property
     def data(self) -> Data | None:
-        session = self.session
-        return None if session is None else private.loaded_session_data(session)
+        return private.loaded_session_data(self.session)
 
     @property
     def needs_saving(self) -> bool:
@@ -78,7 +78,8 @@ class LockedSession:
         if self.session.modified:
             # What middleware has set stays, but for keys that a locked view has
             # changed since. The stamps show which those are.
-            ours, theirs = data.get(STAMPS, {}), stored.get(STAMPS, {})
+            ours = data.get(STAMPS, {})
+            theirs = stored.get(STAMPS, {})
             keys = {STAMPS, *(key for key in theirs if theirs[key] != ours.get(key))}
         else:
             keys = data.keys() | stored.keys()
@@ -88,20 +89,21 @@ class LockedSession:
     def save(self) -> None:
         """Do now what the middleware would do later."""
         session = self.session
-        doomed = any(must_roll_back(t.connection) for t in open_transactions())
-        if doomed or not self.needs_saving:
+        if not self.needs_saving:
+            return
+        if any(must_roll_back(each.connection) for each in open_transactions()):
             return
         # If the session was deleted, the middleware will meet that too, and say so.
         with suppress(UpdateError):
             # A decorator further in may have saved it, and taken over later saves.
-            if session.modified and "save" not in vars(session):
+            if session.modified and not private.is_replaced(session, "save"):
                 self._stamp(self._changes())
             session.save()
             self.stored = copy.deepcopy(self.data)
 
     def defer_later_saves(self, *, view_ran: bool) -> None:
         """Keep the middleware's save from undoing the work of the next holder."""
-        if self.data is None or "save" in vars(self.session):
+        if self.data is None or private.is_replaced(self.session, "save"):
             return
         if self.stored is None and not self.session.modified:
             self.stored = copy.deepcopy(self.data)
@@ -126,8 +128,8 @@ class LockedSession:
         private.replace_method(self.session, "save", save_changes)
 
     def _merge(self, changes: set[str]) -> None:
-        data, stored = self.data or {}, self._read()
-        if stored is not None:
+        data = self.data or {}
+        if (stored := self._read()) is not None:
             _copy_keys((data.keys() | stored.keys()) - changes, stored, data)
         self._stamp(changes)
 
@@ -141,15 +143,15 @@ class LockedSession:
     def _changes(self) -> set[str]:
         if self.stored is None:
             self.stored = self._read() or {}
-        data, stored = self.data or {}, self.stored
+        data = self.data or {}
+        stored = self.stored
         keys = (data.keys() | stored.keys()) - {STAMPS}
         return {k for k in keys if data.get(k, _MISSING) != stored.get(k, _MISSING)}
 
     def _stamp(self, keys: set[str]) -> None:
         if keys and (data := self.data):
-            kept = [
-                pair for pair in data.get(STAMPS, {}).items() if pair[0] not in keys
-            ]
+            stamps = data.get(STAMPS, {})
+            kept = [(key, stamps[key]) for key in stamps if key not in keys]
             new = [(key, secrets.token_hex(4)) for key in keys]
             data[STAMPS] = dict((kept + new)[-MAX_STAMPS:])
 
