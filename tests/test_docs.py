@@ -16,7 +16,7 @@ from django.template import engines
 from django.test import RequestFactory, override_settings
 from django.utils.module_loading import import_string
 
-from django_distlock import held_locks, lock, once
+from django_distlock import held_locks, lock, once, testing
 from django_distlock.locks import get_backend
 from django_distlock.models import StockMixin, VersionedMixin
 from tests.support.servers import Redis, running
@@ -125,9 +125,12 @@ def use_views(Product, cancel, checkout, webhook):
     assert replays == [False, True]
 
 
-def use_jobs(Product, sync, send_invoices):
+def use_jobs(Product, sync, send_invoices, current):
     assert Product.objects.get().stock == 8
-    assert [sync(3), send_invoices(), send_invoices()] == ["Synced 3.", "sent", None]
+    assert (sync(3), current()) == ("Synced 3.", None)
+    send_invoices()
+    testing.next_period()
+    assert [send_invoices()[:9], send_invoices()] == ["Sent for ", None]
 
 
 def use_recipes_for_stock(
