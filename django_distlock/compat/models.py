@@ -8,12 +8,12 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from django import forms
 from django.core.exceptions import ValidationError
+from django.db import connections
 from django.db.backends.utils import truncate_name
 from django.db.models import (
     BigIntegerField,
@@ -52,9 +52,7 @@ def notes(instance: Model) -> dict[str, Any]:
 class SaveSteps(Protocol):
     """Surrounds each step of one ``save()``. Each method returns what ``run`` did."""
 
-    def write_table(
-        self, table: Any, update_fields: Collection[str] | None, run: Callable[[], Any]
-    ) -> Any:
+    def write_table(self, table: Any, run: Callable[[], Any]) -> Any:
         """Call ``run``, which leads to ``update()``, to ``insert()``, or to both."""
 
     def update(self, rows: QuerySet[Any], values: Assignments, run: Update) -> Any:
@@ -76,21 +74,14 @@ class SteppedModel(Model):
             abstract = True
 
     def _save_table(
-        self,
-        raw: bool = False,
-        cls: Any = None,
-        force_insert: Any = False,
-        force_update: bool = False,
-        using: str | None = None,
-        update_fields: Collection[str] | None = None,
+        self, raw: bool = False, cls: Any = None, *rest: Any, **more: Any
     ) -> Any:
-        arguments = raw, cls, force_insert, force_update, using, update_fields
-        run = partial(super()._save_table, *arguments)  # type: ignore[misc]
+        run = partial(super()._save_table, raw, cls, *rest, **more)  # type: ignore[misc]
+        if steps := notes(self).get(SAVE):
+            return steps.write_table(cls, run)
         if raw:
             return run()
-        if (steps := notes(self).get(SAVE)) is None:
-            raise RuntimeError(BYPASSED.format("save_base"))
-        return steps.write_table(cls, update_fields, run)
+        raise RuntimeError(BYPASSED.format("save_base"))
 
     # Django 6.0 added an argument at the end, and answers rows instead of a bool.
     def _do_update(
@@ -129,10 +120,13 @@ class SteppedModel(Model):
             return rows
 
         steps: SaveSteps | None = notes(self).get(SAVE)
-        return run() if steps is None else steps.insert(manager.model, run)
+        if steps is None:
+            return run()
+        return steps.insert(manager.model, run)
 
 
 _combined: dict[tuple[type, ...], type] = {}
+_wrappers: dict[object, tuple[object, ...]] = {}
 
 
 def combine(*bases: type, named_after: type) -> type:
@@ -170,32 +164,30 @@ def add_base(model: type[Model], base: type[Model]) -> None:
     model.__bases__ = (*before, base, *bases[end:])
 
 
-def around_override(
-    model: type[Model],
-    usual: Callable[..., Any],
-    around: Callable[..., AbstractContextManager[None]],
-) -> None:
-    """Surround a model's override of a ``usual`` method, which no base class can do.
+def wrap(cls: Any, name: str, around: Callable[..., Any]) -> None:
+    """Surround a method that a class has or inherits, which no base class could do.
 
-    ``around`` is called with the instance and the method's arguments.
+    ``around`` is called with the object, the bound method and the arguments.
     """
-    name = usual.__name__
-    method = getattr(model, name)
-    if method is usual or getattr(method, "distlock_wrapper", None) is method:
+    method = getattr(cls, name)
+    applied = _wrappers.get(method, ())
+    if around in applied:
         return
-
-    is_own = name in vars(model)
+    is_own = name in vars(cls)
 
     @wraps(method)
-    def surrounded(self: Model, *args: Any, **kwargs: Any) -> Any:
-        with around(self, *args, **kwargs):
-            if is_own:
-                return method(self, *args, **kwargs)
-            # A subclass may have put other classes before the one that has the method.
-            return getattr(super(model, self), name)(*args, **kwargs)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_own:
+            return around(self, partial(method, self), *args, **kwargs)
+        # A subclass may have put other classes before the one that has the method.
+        return around(self, getattr(super(cls, self), name), *args, **kwargs)
 
-    surrounded.distlock_wrapper = surrounded  # type: ignore[attr-defined]
-    setattr(model, name, surrounded)
+    _wrappers[wrapper] = (*applied, around)
+    setattr(cls, name, wrapper)
+
+
+def atomic_depth(using: str) -> int:
+    return len(connections[using].atomic_blocks)
 
 
 def is_registered(model: type[Model]) -> bool:

@@ -1,11 +1,119 @@
-"""What we must know of django-money, django-simple-history and REST framework."""
+"""What we must know of the packages that projects use beside versioned models.
+
+A class of another package is named as ``"package.Class"``, so none has to be imported.
+"""
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
+from django.apps import apps
+from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Model, QuerySet
+
+from django_distlock.compat.models import SteppedModel, wrap
+
+#: The columns that a package keeps up by itself, which are nobody's edit.
+BOOKKEEPING = {
+    "django.AbstractBaseUser": ["last_login"],
+    "treebeard.AL_Node": ["sib_order"],
+    "treebeard.LT_Node": ["path"],
+    "treebeard.MP_Node": ["path", "depth", "numchild"],
+    "treebeard.NS_Node": ["lft", "rgt", "tree_id", "depth"],
+    "wagtail.AbstractPage": ["draft_title", "latest_revision_created_at"],
+    "wagtail.DraftStateMixin": ["has_unpublished_changes"],
+    "wagtail.LockableMixin": ["locked", "locked_at", "locked_by"],
+    "wagtail.RevisionMixin": ["latest_revision"],
+}
+#: The methods that renumber other rows, going by an instance's place among them.
+MOVES = {
+    "mptt.MPTTModel": ["move_to"],
+    "mptt.TreeManager": ["move_node"],
+    "ordered_model.OrderedModelBase": ["save", "delete", "swap", "to"],
+    "treebeard.Node": ["add_child", "add_sibling", "move"],
+}
+
+
+def _bases(cls: type) -> list[str]:
+    return [f"{base.__module__.split('.')[0]}.{base.__name__}" for base in cls.__mro__]
+
+
+def bookkeeping_fields(model: Any) -> list[str]:
+    """Return names of columns, which the model may lack or not have been given yet."""
+    bases = _bases(model)
+    names = [name for base in bases for name in BOOKKEEPING.get(base, ())]
+    if "mptt.MPTTModel" in bases:
+        tree = model._mptt_meta
+        names += [tree.left_attr, tree.right_attr, tree.tree_id_attr, tree.level_attr]
+    if "ordered_model.OrderedModelBase" in bases:
+        names.append(model.order_field_name)
+    return names
+
+
+def wrap_moves(cls: type, around: Callable[..., Any]) -> None:
+    """Surround the methods with which a model or a manager moves rows."""
+    for base in _bases(cls):
+        for name in MOVES.get(base, ()):
+            wrap(cls, name, around)
+
+
+def wrap_drafts(
+    model: type[Model], saving: Callable[..., Any], opening: Callable[..., Any]
+) -> None:
+    """Surround the methods with which Wagtail stores a revision, and opens one."""
+    if "wagtail.RevisionMixin" in _bases(model):
+        wrap(model, "save_revision", saving)
+        wrap(model, "with_content_json", opening)
+
+
+def wrap_reverts(
+    save_record: Callable[..., None], lock_kept: Callable[..., Any]
+) -> None:
+    """Have django-reversion and django-pghistory revert through these functions."""
+
+    def revert_version(version: Any, revert: Callable[[], None]) -> None:
+        # It saves as a fixture does, which would store every column as it was.
+        row = version._object_version.object
+        if isinstance(row, SteppedModel):
+            save_record(row, version.db, revert)
+            del version._object_version  # The cached object is no longer the record.
+        else:
+            revert()
+
+    def revert_event(event: Any, using: str = DEFAULT_DB_ALIAS) -> Any:
+        # It assigns each of the event's values to the row, and saves that.
+        model = event.pgh_tracked_model
+        if not (issubclass(model, SteppedModel) and event.can_revert):
+            return usual_revert(event, using)
+        event = copy.copy(event)
+        with transaction.atomic(using):
+            kept = lock_kept(model, getattr(event, model._meta.pk.attname), using)
+            for name, value in kept.items():
+                setattr(event, name, value)
+            return usual_revert(event, using)
+
+    if apps.is_installed("reversion"):
+        from reversion.models import Version
+
+        wrap(Version, "revert", revert_version)
+    if apps.is_installed("pghistory"):
+        from pghistory.models import Event
+
+        usual_revert = Event.revert
+        Event.revert = revert_event
+
+
+def is_from_history(instance: Model) -> bool:
+    """Return whether django-simple-history built an instance from a record."""
+    return isinstance(vars(instance).get("_history"), Model)
+
+
+def is_event_model(model: type[Model]) -> bool:
+    """Return whether django-pghistory keeps another model's past in this one."""
+    return hasattr(model, "pgh_tracked_model")
 
 
 def rebind_money_methods(rows: QuerySet[Any]) -> QuerySet[Any]:
@@ -19,15 +127,9 @@ def rebind_money_methods(rows: QuerySet[Any]) -> QuerySet[Any]:
     return rows
 
 
-def is_from_history(instance: Model) -> bool:
-    """Return whether django-simple-history built an instance from a record."""
-    return isinstance(vars(instance).get("_history"), Model)
-
-
 def api_view_function(handler: object) -> object:
     """Return the function that REST framework's ``@api_view`` has made a handler of."""
     if not inspect.ismethod(handler):
         return None
-    return inspect.getclosurevars(inspect.unwrap(handler.__func__)).nonlocals.get(
-        "func"
-    )
+    closure = inspect.getclosurevars(inspect.unwrap(handler.__func__))
+    return closure.nonlocals.get("func")

@@ -1,22 +1,48 @@
-"""Runs work again after a lost race: ``retry_on_conflict`` and ``modify()``."""
+"""What happens when transactions meet on a row.
+
+``row_wait()`` bounds a wait for row locks. It and ``snapshot_conflicts()`` explain the
+database's refusals, and ``retry()`` runs the work again after one.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import functools
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction
-from django.db import DEFAULT_DB_ALIAS, OperationalError, transaction
+from django.db import (
+    DEFAULT_DB_ALIAS,
+    DatabaseError,
+    OperationalError,
+    connections,
+    transaction,
+)
+from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_distlock import signals
+from django_distlock.db.raw import (
+    DEADLOCK_DETECTED,
+    LOCK_NOT_AVAILABLE,
+    run_raw,
+    sqlstate,
+)
 from django_distlock.db.transactions import writing
-from django_distlock.db.waits import DEADLOCKED, SNAPSHOT_TOO_OLD, error_code
-from django_distlock.exceptions import Deadlock, VersionConflict
+from django_distlock.exceptions import (
+    BackendUnavailable,
+    Deadlock,
+    LockError,
+    LockTimeout,
+    VersionConflict,
+)
+from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import backoff
 
 R = TypeVar("R")
@@ -24,6 +50,168 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Unlike the global generator, it cannot be seeded alike in every worker.
 _random = random.SystemRandom()
+
+# PostgreSQL's codes, and then MySQL's.
+TIMED_OUT = {LOCK_NOT_AVAILABLE, 1205, 3572}
+DEADLOCKED = {DEADLOCK_DETECTED, 1213}
+SNAPSHOT_TOO_OLD = {"40001", 1020}
+READ_ONLY = {"25006", 1290, 1792}
+
+#: In seconds: the longest wait that the servers accept, and the shortest to report.
+LONGEST, WORTH_REPORTING = 2_000_000, 0.1
+
+#: By database, the ``lock_timeout`` that PostgreSQL had when it was last asked.
+_last_lock_timeout: dict[str, str] = {}
+
+
+# Code that repeats transactions looks for Django's error, caused by the driver's.
+class _SnapshotConflict(VersionConflict, OperationalError):
+    """The database itself refused to write a row that had changed."""
+
+
+class _RowDeadlock(Deadlock, OperationalError):
+    """The database itself ended a wait for rows."""
+
+
+@contextmanager
+def row_wait(
+    using: str, label: str, timeout: float, pk: object = None
+) -> Iterator[bool]:
+    """Limit the wait for a model's rows. Use it inside an ``atomic()`` of its own.
+
+    It yields True under PostgreSQL's REPEATABLE READ, where every read shows the
+    database as it was before the wait.
+    """
+    connection = connections[using]
+    started = monotonic()
+    limit: AbstractContextManager[bool] = nullcontext(False)
+    if connection.vendor == "postgresql":
+        limit = _postgresql_limit(connection, min(timeout, LONGEST))
+    elif connection.vendor == "mysql":
+        limit = _mysql_limit(connection, min(timeout, LONGEST))
+    try:
+        with limit as has_old_snapshot:
+            yield has_old_snapshot
+    except DatabaseError as error:
+        code = error_code(error)
+        waited = monotonic() - started
+        if code in SNAPSHOT_TOO_OLD:
+            raise _snapshot_conflict(using, label, pk) from error.__cause__
+        if code in TIMED_OUT:
+            report("timeout", using, label, waited, pk)
+            message = (
+                f"Another transaction still had {label} locked after {timeout:g} s."
+            )
+            raise LockTimeout(message, name=label, timeout=timeout) from error
+        if code in DEADLOCKED:
+            report("deadlock", using, label, waited, pk)
+            raise _RowDeadlock(
+                f"Waiting for {label} closed a cycle of transactions. Lock rows in one"
+                " locked_all(), or always in the same order.",
+                name=label,
+            ) from error.__cause__
+        if code in READ_ONLY:
+            raise _read_only(using) from error
+        raise
+    if (waited := monotonic() - started) >= WORTH_REPORTING:
+        report("row_wait", using, label, waited, pk)
+
+
+@contextmanager
+def _postgresql_limit(
+    connection: BaseDatabaseWrapper, seconds: float
+) -> Iterator[bool]:
+    # 0 would mean no limit. With no time to wait, the query itself says NOWAIT.
+    ms = max(math.ceil(seconds * 100), 1) * 10
+    wanted = f"{ms}ms", f"{ms / 1000:g}s", f"{ms / 60_000:g}min"  # As it may be shown.
+    # Some proxies stop sharing a connection once a setting changes, so change it only
+    # if it differs. If it did last time, read and change it in one statement.
+    expect_change = _last_lock_timeout.get(connection.alias, wanted[0]) not in wanted
+    change = f", set_config('lock_timeout', '{ms}', true)" if expect_change else ""
+    usual, isolation, *_ = run_raw(
+        connection,
+        "SELECT current_setting('lock_timeout'),"
+        f" current_setting('transaction_isolation'){change}",
+    )
+    _last_lock_timeout[connection.alias] = usual
+    if usual not in wanted and not expect_change:
+        run_raw(connection, f"SET LOCAL lock_timeout = {ms}")
+    yield isolation == "repeatable read"  # After an error, the rollback restores it.
+    if usual not in wanted:
+        run_raw(connection, f"SET LOCAL lock_timeout = '{usual}'")
+
+
+@contextmanager
+def _mysql_limit(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[bool]:
+    setting = "@@innodb_lock_wait_timeout"
+    usual, read_only = run_raw(connection, f"SELECT {setting}, @@read_only")
+    if read_only not in (0, "OFF"):  # It would still grant some row locks.
+        raise _read_only(connection.alias)
+    # MySQL refuses 0. With no time to wait, the query itself says NOWAIT.
+    wanted = math.ceil(seconds) or usual
+    if wanted == usual:
+        yield False
+        return
+    run_raw(connection, f"SET {setting} = {wanted}")
+    try:
+        yield False
+    finally:
+        run_raw(connection, f"SET {setting} = {usual}")
+
+
+class snapshot_conflicts:
+    """Under REPEATABLE READ, the database itself refuses to write a changed row.
+
+    Turn that into ``VersionConflict``.
+    """
+
+    def __init__(self, using: str, label: str, pk: object = None) -> None:
+        self.facts = using, label, pk
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if type(error) is OperationalError and error_code(error) in SNAPSHOT_TOO_OLD:
+            raise _snapshot_conflict(*self.facts) from error.__cause__
+
+
+def _snapshot_conflict(using: str, label: str, pk: object) -> VersionConflict:
+    report("conflict", using, label, pk=pk)
+    return _SnapshotConflict(
+        f"A row of {label} has changed since this transaction took its snapshot."
+        " Run the whole transaction again.",
+        model=label,
+        pk=pk,
+    )
+
+
+def _read_only(using: str) -> BackendUnavailable:
+    return BackendUnavailable(
+        f"The database {using!r} is a standby, or is read-only, so locking its rows"
+        " would keep no writer out. Point it at the primary.",
+        backend=using,
+    )
+
+
+def error_code(error: BaseException) -> object:
+    """Return PostgreSQL's or MySQL's code for one of Django's database errors."""
+    return sqlstate(error.__cause__) or next(iter(error.args), None)
+
+
+def report(
+    kind: str, using: str, label: str, seconds: float = 0, pk: object = None
+) -> None:
+    """Tell the history of a wait, a timeout, a deadlock or a conflict on some rows."""
+    signals.incident.send_robust(
+        None,
+        kind=kind,
+        name=label if pk is None else f"{label}:{pk}",
+        template=label,
+        backend=using,
+        seconds=seconds,
+        holders=[],
+    )
 
 
 def _pauses(count: int) -> Iterator[float]:
@@ -53,14 +241,13 @@ class Try:
     def can_repeat(self, error: Exception) -> bool:
         if self.committed:
             return False
-        from_database = isinstance(error.__cause__, OperationalError)
-        if isinstance(error, VersionConflict) and not from_database:
-            return True
+        if not isinstance(error, OperationalError):
+            return self.outermost or isinstance(error, VersionConflict)
         # After a deadlock or an outdated snapshot, only a new transaction can succeed.
         # On MySQL, rivals that have each added a child row meet as a deadlock.
-        known = isinstance(error, VersionConflict | Deadlock)
-        lost = known or error_code(error) in DEADLOCKED | SNAPSHOT_TOO_OLD
-        return lost and self.outermost
+        if isinstance(error, VersionConflict | LockError):
+            return self.outermost and isinstance(error, VersionConflict | Deadlock)
+        return self.outermost and error_code(error) in DEADLOCKED | SNAPSHOT_TOO_OLD
 
 
 def retry(attempt: Callable[[Try], R], attempts: int, using: str) -> R:
@@ -117,6 +304,6 @@ def retry_on_conflict(
 
 
 def _next_pause(pauses: Iterator[float], conflict: Exception) -> float:
-    for pause in pauses:
-        return pause
-    raise conflict
+    if (pause := next(pauses, None)) is None:
+        raise conflict
+    return pause

@@ -31,13 +31,15 @@ class Savepoint:
         self.callbacks: list[Callable[[], None]] = []
         #: The tables in which a version was raised, here or in an outer savepoint.
         self.tables = set(tables)
-        self._rolled_back = False
+        self._committed: bool | None = None
         self._released_into: Savepoint | None = None
 
     @property
-    def rolled_back(self) -> bool:
-        outer = self._released_into
-        return self._rolled_back or (outer is not None and outer.rolled_back)
+    def committed(self) -> bool | None:
+        """Whether its writes were kept, or None while that is still open."""
+        if self._released_into:
+            return self._released_into.committed
+        return self._committed
 
     def release_into(self, outer: Savepoint) -> None:
         for owner, restore in self.restorers.items():
@@ -47,8 +49,13 @@ class Savepoint:
         outer.tables |= self.tables
         self._released_into = outer
 
+    def commit(self) -> None:
+        self._committed = True
+        self.restorers.clear()
+        self.callbacks.clear()
+
     def roll_back(self) -> None:
-        self._rolled_back = True
+        self._committed = False
         while self.restorers:
             self.restorers.popitem()[1]()
         while self.callbacks:
@@ -64,7 +71,8 @@ class UndoLog:
 
     def __init__(self, alias: str) -> None:
         self._open: list[Savepoint] = []
-        self._thread, self._alias = threading.get_ident(), alias
+        self._thread = threading.get_ident()
+        self._alias = alias
 
     @property
     def current(self) -> Savepoint:
@@ -93,7 +101,8 @@ class UndoLog:
     def ended(self, committed: bool) -> None:
         if not committed:
             self._roll_back(0)
-        self._open.clear()
+        while self._open:
+            self._open.pop().commit()
         if logs := logs_with_writes.get(self._thread):
             logs.pop(self._alias, None)
             if not logs:

@@ -6,6 +6,7 @@ recorded on the model by ``registration.py``, and the other modules ask for them
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
 from django_distlock.compat.models import SteppedModel, is_registered, notes
+from django_distlock.compat.packages import is_event_model
 
 if TYPE_CHECKING:
     BigIntegerField = models.BigIntegerField[int, int]
@@ -74,7 +76,8 @@ class VersionField(BigIntegerField):
         self, cls: type[models.Model], name: str, private_only: bool = False
     ) -> None:
         # History packages copy the fields of a finished model.
-        self.is_copy = hasattr(self, "model") and not self.model._meta.abstract
+        copied = hasattr(self, "model") and not self.model._meta.abstract
+        self.is_copy = copied or is_event_model(cls)
         super().contribute_to_class(cls, name, private_only)
         if is_registered(cls):  # It comes by add_to_class().
             _set_up(cls)
@@ -130,6 +133,12 @@ def find_version(model: type[models.Model]) -> VersionField | None:
 
 def version_field(model: type[models.Model]) -> VersionField | None:
     return getattr(model._meta, "distlock_version", None)
+
+
+def are_exempt(model: type[models.Model], names: Iterable[str]) -> bool:
+    """Return whether a write of only these fields leaves the version alone."""
+    exempt: dict[str, str] = getattr(model._meta, "distlock_exempt", {})
+    return bool(exempt) and all(name in exempt for name in names)
 
 
 def counter_fields(model: type[models.Model]) -> list[models.Field[Any, Any]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -42,7 +42,8 @@ class _Block:
     """What ``locked()`` and ``locked_all()`` return. It refuses ``async with``."""
 
     def __init__(self, block: AbstractContextManager[list[Any]], single: bool) -> None:
-        self._block, self._single = block, single
+        self._block = block
+        self._single = single
 
     def __enter__(self) -> Any:
         found = self._block.__enter__()
@@ -165,7 +166,7 @@ class LockingQuerySet(models.QuerySet[M]):
         return rows
 
     def update(self, **kwargs: Any) -> int:
-        if not kwargs or not version_field(self.model):
+        if not kwargs or not self._is_guarded():
             return super().update(**kwargs)
         return bulk.update(self, private.for_writing(self), kwargs, super().update)
 
@@ -194,12 +195,13 @@ class LockingQuerySet(models.QuerySet[M]):
     def bulk_update(
         self, objs: Iterable[M], fields: Iterable[str], batch_size: int | None = None
     ) -> int:
-        objs, fields = list(objs), list(fields)
+        objs = list(objs)
+        fields = list(fields)
         valid = objs and fields and all(obj.pk is not None for obj in objs)
         if not valid or not self._is_guarded():
             return super().bulk_update(objs, fields, batch_size)
-        with bulk.checked(self._on_primary(), objs, fields) as fields:
-            return super().bulk_update(objs, fields, batch_size)
+        run = partial(super().bulk_update, batch_size=batch_size)
+        return bulk.update_each(self._on_primary(), objs, fields, run)
 
     def only(self, *fields: Any) -> Self:
         return _with_version(super().only(*fields))

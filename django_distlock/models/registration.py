@@ -8,6 +8,8 @@ other packages have added.
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from functools import cache
 from typing import Any, cast
 
 from django.core.exceptions import ImproperlyConfigured, ValidationError
@@ -19,8 +21,9 @@ from django.db.models.functions import Greatest, Round
 from django.utils.translation import gettext as _
 
 from django_distlock.compat import models as private
+from django_distlock.compat import packages
 from django_distlock.compat.models import notes
-from django_distlock.compat.packages import rebind_money_methods
+from django_distlock.db.transactions import writing
 from django_distlock.exceptions import (
     Insufficient,
     InsufficientFunds,
@@ -39,18 +42,20 @@ from django_distlock.models.counters.column import (
 )
 from django_distlock.models.fields import (
     WatchedVersionAttribute,
+    counter_fields,
     find_version,
     version_field,
 )
 from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
 from django_distlock.models.querysets import LockingManager, LockingQuerySet
 from django_distlock.models.rows import loaded
-from django_distlock.models.versions import bulk
 from django_distlock.models.versions.save import (
     GuardedModel,
+    Save,
     adjust,
     database_for,
     deleting,
+    saving,
 )
 
 COUNTER_MIXINS = (
@@ -84,17 +89,107 @@ def _guard(model: Any, counters: dict[Any, CounterColumn]) -> None:
     meta = model._meta
     meta.distlock_version = find_version(model)
     meta.distlock_counters = counters
+    meta.distlock_exempt = _exempt_columns(model)
     if not issubclass(model, GuardedModel):  # It declares a VersionField of its own.
         private.add_base(model, GuardedModel)
     if not private.is_historical(model):  # A data migration's update() stays plain.
         private.extend_managers(model, _with_locking)
-    if version := version_field(model):
-        if counters:
-            setattr(model, version.attname, WatchedVersionAttribute(version))
-        # A model's own save() may update its row afterwards, and its own delete() may
-        # do things that cannot be undone, or never call ours.
-        private.around_override(model, Model.save, bulk.saving)
-        private.around_override(model, GuardedModel.delete, deleting)
+    if counters and (version := version_field(model)):
+        setattr(model, version.attname, WatchedVersionAttribute(version))
+    # A model's own save() may write other rows, and its own delete() may do things that
+    # cannot be undone, or never call ours.
+    if model.save is not Model.save:
+        private.wrap(model, "save", saving)
+    if model.delete is not GuardedModel.delete:
+        private.wrap(model, "delete", deleting)
+    packages.wrap_moves(model, _moving)
+    packages.wrap_drafts(model, _saving_draft, _opening_draft)
+    _wrap_reverts()
+
+
+def _exempt_columns(model: Any) -> dict[str, str]:
+    """Return each exempt field's attribute by its names, as "user" and "user_id"."""
+    meta = model._meta
+    fields = {name: f for f in meta.concrete_fields for name in (f.name, f.attname)}
+    own = getattr(model, "version_exempt", ())
+    own = [own] if isinstance(own, str) else list(own)
+    guarded = meta.distlock_version, *meta.distlock_counters, *meta.pk_fields
+    for name in own:
+        if name not in fields or fields[name] in guarded:
+            raise ImproperlyConfigured(
+                f"{meta.label}.version_exempt has {name!r}. It can name the model's"
+                " columns, other than its key, its version and its counters."
+            )
+    exempt = {}
+    for name in [*own, *packages.bookkeeping_fields(model)]:
+        if field := fields.get(name):
+            exempt[field.name] = exempt[field.attname] = field.attname
+        else:  # django-mptt adds its columns later.
+            exempt[name] = name
+    return exempt
+
+
+@cache
+def _wrap_reverts() -> None:
+    packages.wrap_reverts(_save_record, loaded.read_kept)
+
+
+def _moving(
+    owner: object, move: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Move rows in a tree or a list, all or none, from where they stand now.
+
+    A row's place changes without its version, so a current instance may not know it.
+    """
+    given = owner, *args, *kwargs.values()
+    rows = [
+        row for row in given if isinstance(row, GuardedModel) and row.pk is not None
+    ]
+    if not rows or rows[0]._state.adding:
+        return move(*args, **kwargs)
+    using = kwargs.get("using") or database_for(rows[0])
+    places = [(row, loaded.unchanged_exempt(row)) for row in rows]
+    with writing(using, rows[0]._meta.label):
+        for row, names in places:
+            loaded.restore_on_rollback(row, using, names)
+            stored = loaded.read_kept(type(row), row.pk, using)
+            loaded.take_from_row(row, {n: stored[n] for n in names if n in stored})
+        result = move(*args, **kwargs)
+    for row, names in places:
+        loaded.remember_exempt(row, names)  # The move has stored what it assigned.
+    return result
+
+
+def _save_record(row: Model, using: str, save_raw: Callable[[], None]) -> None:
+    """Save an old record by a function that writes only the model's last table."""
+    save = Save(row, using)
+    save.reverting = True
+    with transaction.atomic(using):
+        save.run(save_raw)
+        if save.version and save.version.model is not row._meta.concrete_model:
+            name = save.version.name
+            rows: models.QuerySet[Any] = models.QuerySet(type(row), using=using)
+            rows.filter(pk=row.pk).update(**{name: F(name) + 1})
+
+
+def _opening_draft(row: Model, open_draft: Callable[..., Model], *args: Any) -> Model:
+    draft = open_draft(*args)
+    loaded.keep_from_row(draft, database_for(row), lock=False)
+    return draft
+
+
+def _saving_draft(
+    row: Model, save: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Store an edited count at once, since publishing the draft will keep the row's."""
+    counters = counter_fields(type(row))
+    unchanged = loaded.changed_counts(row, counters)[1]
+    pending = notes(row).get(ADJUSTMENTS, {})
+    names = [f.name for f in counters if f not in unchanged or pending.get(f.name)]
+    using = database_for(row)
+    with transaction.atomic(using):
+        Model.save(row, using=using, update_fields=names)
+        return save(*args, **kwargs)
 
 
 class _ExtendedManager:
@@ -105,11 +200,11 @@ class _ExtendedManager:
         if isinstance(rows, LockingQuerySet):
             return rows
         own = type(rows)
-        if own is models.QuerySet:
-            return rebind_money_methods(private.copy_as(LockingQuerySet, rows))
-        # Its own class comes first, so that its own methods win.
-        both = private.combine(own, LockingQuerySet, named_after=own)
-        return rebind_money_methods(private.copy_as(both, rows))
+        locking: type = LockingQuerySet
+        if own is not models.QuerySet:
+            # Its own class comes first, so that its own methods win.
+            locking = private.combine(own, LockingQuerySet, named_after=own)
+        return packages.rebind_money_methods(private.copy_as(locking, rows))
 
     def __eq__(self, other: object) -> bool:
         # Migrations compare it with the manager that was declared.
@@ -130,7 +225,9 @@ def _with_locking(manager: models.Manager[Any]) -> models.Manager[Any]:
     bases: list[type] = [_ExtendedManager, own]
     if not isinstance(manager, LockingManager):
         bases.append(LockingManager)
-    return private.copy_as(private.combine(*bases, named_after=own), manager)
+    extended = private.combine(*bases, named_after=own)
+    packages.wrap_moves(extended, _moving)
+    return private.copy_as(extended, manager)
 
 
 def _add_objects(model: Any) -> None:

@@ -1,5 +1,6 @@
 import uuid
 
+from django.contrib.auth.base_user import AbstractBaseUser
 from django.db import models
 
 from django_distlock.models import (
@@ -127,6 +128,23 @@ class Node(VersionedMixin):
 
     def delete(self):
         Node.objects.filter(pk=self.pk).update(path="deleted")
+
+
+class Receipt(StockMixin):
+    """It writes another row before its own."""
+
+    def save(self, **kwargs):
+        Tally.objects.create()
+        super().save(**kwargs)
+
+
+class Member(AbstractBaseUser, VersionedMixin):
+    name = models.CharField(max_length=50, default="")
+    visits = models.JSONField(default=list)
+    shelf = models.ForeignKey(Shelf, models.SET_NULL, null=True, related_name="+")
+
+    USERNAME_FIELD = "name"
+    version_exempt = ["visits", "shelf"]
 
 
 class Foreign(models.Model):

@@ -20,9 +20,9 @@ from django_distlock import (
     signals,
     testing,
 )
-from django_distlock.db import waits
+from django_distlock.db import retries
 from django_distlock.db.raw import run_raw
-from django_distlock.db.waits import row_wait
+from django_distlock.db.retries import row_wait
 from tests.app.models import Book, Hold, Item, Legacy, Poster, Shelf, Tally
 from tests.support.locks import in_thread, is_free
 from tests.support.servers import eventually
@@ -375,7 +375,9 @@ def test_limiting_the_wait_takes_no_needless_statement(monkeypatch, usual, state
     connection.cursor().execute(f"SET lock_timeout = '{usual}'")
     with transaction.atomic(), row_wait("default", "it", 7):
         pass
-    monkeypatch.setattr(waits, "run_raw", lambda c, s: sent.append(s) or run_raw(c, s))
+    monkeypatch.setattr(
+        retries, "run_raw", lambda c, s: sent.append(s) or run_raw(c, s)
+    )
     with transaction.atomic(), row_wait("default", "it", 7):
         assert run_raw(connection, "SHOW lock_timeout") == ("7s",)
         Item.objects.select_for_update().get(pk=pk)

@@ -1,10 +1,12 @@
 """A model keeps the managers that it has, and they learn to lock and to guard."""
 
 import pickle
+from typing import Generic, TypeVar
 
 import pytest
 from django.apps import apps
 from django.contrib.auth.models import UserManager
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, models
 from django.db.migrations.state import ModelState, ProjectState
 from django.test.utils import isolate_apps
@@ -156,3 +158,24 @@ def test_update_in_a_data_migration_leaves_the_version_alone(database):
     historical.objects.update(name="migrated")
     assert Shelf.objects.get().version == 1
     row.save()
+
+
+def test_a_generic_manager_is_extended_and_its_own_objects_keep_their_class(declare):
+    class Typed(Generic[TypeVar("T")]):
+        def get_queryset(self):
+            made.append(Own(self.model))
+            return made[-1]
+
+    class Manager(Typed, models.Manager):
+        pass
+
+    made, manager = [], Manager()
+    rows = declare("Guarded", VersionedMixin, objects=manager).objects.all()
+    assert isinstance(rows, LockingQuerySet)
+    assert (type(manager), type(made[0])) == (Manager, Own)
+
+
+@pytest.mark.parametrize("name", ["typo", "id", "version", "stock"])
+def test_only_a_plain_column_can_be_exempt(declare, name):
+    with pytest.raises(ImproperlyConfigured, match=f"version_exempt has '{name}'"):
+        declare("Wrong", StockMixin, VersionedMixin, version_exempt=name)

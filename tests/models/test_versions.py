@@ -3,14 +3,15 @@ import copy
 import gc
 import pickle
 import tracemalloc
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from decimal import Decimal
 
 import pytest
+from django.contrib.auth.models import update_last_login
 from django.core import serializers
 from django.db import connection, migrations, models, transaction
 from django.db.migrations.state import ProjectState
-from django.db.models.signals import post_save
+from django.db.models.signals import post_save, pre_save
 from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,8 +26,10 @@ from tests.app.models import (
     Item,
     Label,
     Legacy,
+    Member,
     Node,
     Poster,
+    Receipt,
     Shelf,
     Tally,
 )
@@ -568,3 +571,147 @@ def test_a_delete_of_the_models_own_is_checked_before_it_starts():
     assert Node.objects.get().path != "deleted"
     Node.objects.get().delete()
     assert Node.objects.get().path == "deleted"
+
+
+COPIES = {
+    "pickle": lambda row: pickle.loads(pickle.dumps(row)),
+    "twice": lambda row: COPIES["pickle"](COPIES["pickle"](row)),
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+}
+WRITES = {
+    "save": CHANGES["save"],
+    "bulk_update": CHANGES["bulk_update"],
+    "add": CHANGES["add"],
+    "read": lambda row: (CHANGES["update"](row), row.refresh_from_db()),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_from_a_transaction_is_current_only_if_that_commits(how):
+    for write in WRITES.values():
+        mine, theirs = two_copies()
+        mine.name, mine.price = "mine", "7"  # The row will hold a number.
+        with pytest.raises(KeyError), transaction.atomic():
+            write(mine)
+            undone = COPIES[how](mine)
+            raise KeyError
+        theirs.price = 1
+        theirs.save()
+        assert undone.version == theirs.version
+        with pytest.raises(VersionConflict, match="rolled back"):
+            undone.save()
+        theirs.price = "7"
+        with transaction.atomic():
+            write(theirs)
+            kept = COPIES[how](theirs)
+        kept.save()
+
+
+@pytest.mark.stores("sqlite")
+def test_pickling_asks_the_database_only_while_a_write_is_uncommitted():
+    row, _ = two_copies()
+    with transaction.atomic():
+        row.save()
+        read = Item.objects.get()
+        with CaptureQueriesContext(connection) as queries:
+            pickle.dumps(read)
+    with CaptureQueriesContext(connection) as later:
+        pickle.dumps(row)
+    assert not [*queries, *later]
+
+
+@pytest.fixture
+def receive():
+    """Connect receivers for the length of a test."""
+    with ExitStack() as stack:
+
+        def receive(signal, model, function):
+            signal.connect(function, model, weak=False)
+            stack.callback(signal.disconnect, function, model)
+
+        yield receive
+
+
+@pytest.mark.parametrize("outer", [nullcontext, transaction.atomic])
+@pytest.mark.parametrize("model", [Item, Book, Receipt])
+def test_a_refused_save_leaves_nothing_behind(receive, outer, model):
+    stale = model.objects.create()
+    fresh = model.objects.get()
+    if model is Receipt:  # It has no version, and a save() that adds a tally.
+        fresh.add_stock(1)
+        stale.stock = 5
+    else:
+        fresh.save()
+        receive(pre_save, model, lambda **kwargs: Tally.objects.create())
+    Tally.objects.all().delete()
+    with outer():
+        with pytest.raises(VersionConflict):
+            stale.save()
+        assert not Tally.objects.exists()
+        fresh.save()
+    assert Tally.objects.count() == 1
+
+
+@pytest.mark.parametrize("model", [Item, Node])
+def test_the_row_is_committed_before_post_save(receive, model):
+    row, seen = model.objects.create(), []
+    receive(pre_save, model, lambda **kwargs: seen.append(connection.in_atomic_block))
+    receive(post_save, model, lambda **kwargs: seen.append(connection.in_atomic_block))
+    row.save()
+    model.objects.create()  # A new row cannot be refused.
+    assert seen == [True, False, False, False]
+
+
+def test_two_logins_at_once_do_not_conflict():
+    editor = Member.objects.create()
+    for member in Member.objects.get(), Member.objects.get():
+        update_last_login(None, member)
+    editor.name = "edited"
+    editor.save()
+    stored = Member.objects.values_list("name", "last_login", "version")
+    assert stored.get() == ("edited", member.last_login, 2)
+
+
+NOTING = {
+    "save": lambda row: row.save(update_fields=["visits", "shelf"]),
+    "update": lambda row: Member.objects.update(
+        visits=row.visits, shelf_id=row.shelf_id
+    ),
+    "bulk_update": lambda row: Member.objects.bulk_update([row], ["visits", "shelf"]),
+}
+
+
+@pytest.mark.parametrize("write", NOTING)
+def test_exempt_fields_neither_check_nor_raise_the_version(write):
+    stale = Member.objects.create()
+    Member.objects.update(name="new")
+    editors = Member.objects.get(), Member.objects.defer("password").get()
+    stale.visits, stale.shelf = [1], Shelf.objects.create()
+    NOTING[write](stale)
+    for editor in editors:
+        editor.save()
+        stored = Member.objects.values_list("visits", "shelf", "version")
+        assert stored.get() == ([1], stale.shelf_id, 3)
+        Member.objects.update(version=2)
+    with pytest.raises(VersionConflict):
+        stale.save(update_fields=["visits", "name"])
+
+
+def test_an_exempt_field_is_written_when_it_is_edited_or_named():
+    row = Member.objects.create()
+    with pytest.raises(KeyError), transaction.atomic():
+        row.visits.append(1)
+        row.save()
+        raise KeyError
+    row.save()
+    assert Member.objects.get().visits == [1]
+    Member.objects.update(visits=[2])
+    row.save()
+    assert Member.objects.get().visits == [2]
+    row.save(update_fields=["visits", "name"])
+    assert Member.objects.get().visits == [1]
+    row.refresh_from_db()
+    Member.objects.update(visits=[3])
+    row.save()
+    assert Member.objects.get().visits == [3]

@@ -1,8 +1,8 @@
 """What an instance knows of its stored row, and the conflict when that is out of date.
 
-It knows the version, and each counter's value as it was read. ``saving`` and ``bulk``
-compare these with the row. After a rollback, what the instance knows must be put back
-as well, so that is handled here too.
+It knows the version, and the value of each counter and exempt field as it was read.
+``versions`` compares these with the row. After a rollback, what the instance knows must
+be put back as well, so that is handled here too.
 """
 
 from __future__ import annotations
@@ -11,16 +11,20 @@ import copy
 import threading
 import weakref
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
-from uuid import uuid4
+from uuid import UUID, uuid4
 
-from django.db import connections
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db import DatabaseError, connections
 from django.db.models import Field, Model, QuerySet
 
 from django_distlock.compat.models import awaits_db_default, notes
+from django_distlock.db.retries import report
+from django_distlock.db.transactions import transaction_of, writing
 from django_distlock.db.undo import Savepoint, UndoLog, logs_with_writes, undo_log
-from django_distlock.db.waits import report
 from django_distlock.exceptions import VersionConflict
 from django_distlock.forms import ADJUSTMENTS
 from django_distlock.models.fields import (
@@ -30,19 +34,23 @@ from django_distlock.models.fields import (
     counter_fields,
     version_field,
 )
-from django_distlock.models.rows.selection import for_update
+from django_distlock.models.rows.selection import for_update, read_locked
 
 #: In ``notes()``: by column, each counter's value as it was read or last written.
 COUNTS = "distlock_counts"
+#: In ``notes()``: the same for the fields that are exempt from the version.
+EXEMPT = "distlock_exempt"
 #: In ``notes()``: true once an instance from a history table has been saved.
 REVERTED = "distlock_reverted"
-#: In ``notes()``: an ``_UncommittedRead``, if the version that was read may be undone.
-UNCOMMITTED_READ = "distlock_uncommitted_read"
+#: In ``notes()``: an ``_Uncommitted``, if the instance's version may yet be undone.
+UNCOMMITTED = "distlock_uncommitted"
 #: In ``notes()``: the random primary key that a new instance was given by default.
 RANDOM_KEY = "distlock_random_key"
 
 #: What JSON and array fields hold, and code may edit in place.
 MUTABLE = {dict, list}
+#: What other fields hold that nobody can edit in place.
+IMMUTABLE = type(None), int, str, date, time, timedelta, float, Decimal, UUID
 
 #: The values that a row must still have.
 Expected = dict["Field[Any, Any]", Any]
@@ -50,15 +58,72 @@ Expected = dict["Field[Any, Any]", Any]
 
 def remember_counts(instance: Model, fields: Iterable[Field[Any, Any]]) -> None:
     """Note that the instance's values of these counters are the stored ones."""
+    known = notes(instance)
     # A new dict, since copies of the instance share the old one.
-    known, values = notes(instance), vars(instance)
-    counts = known[COUNTS] = known[COUNTS].copy() if COUNTS in known else {}
+    counts = known[COUNTS] = dict(known.get(COUNTS, ()))
     for field in fields:
-        name = field.attname
-        if name in values:
-            counts[name] = values[name]
+        if field.attname in instance.__dict__:
+            counts[field.attname] = instance.__dict__[field.attname]
         else:
-            counts.pop(name, None)
+            counts.pop(field.attname, None)
+
+
+def remember_exempt(instance: Model, names: Collection[str] | None = None) -> None:
+    """Note that these exempt fields, or else all of them, are as they are stored."""
+    if not (exempt := instance._meta.distlock_exempt):  # type: ignore[attr-defined]
+        return
+    known = notes(instance)
+    stored = known[EXEMPT] = dict(known.get(EXEMPT, ()))
+    for name, column in exempt.items():
+        if (names is None or name in names) and column in instance.__dict__:
+            value = instance.__dict__[column]
+            if isinstance(value, IMMUTABLE):
+                stored[column] = value
+            elif type(value) in MUTABLE:
+                stored[column] = copy.deepcopy(value)
+            else:  # An edit in place could not be seen, so it is always written.
+                stored.pop(column, None)
+
+
+def unchanged_exempt(instance: Model) -> list[str]:
+    """Return the columns of the exempt fields that the instance has not edited."""
+    stored = notes(instance).get(EXEMPT, {})
+    values = vars(instance)
+    return [name for name in stored if name in values and values[name] == stored[name]]
+
+
+def take_from_row(instance: Model, stored: dict[str, Any]) -> None:
+    """Give an instance some values that have just been read from its row."""
+    for column, value in stored.items():
+        setattr(instance, column, value)
+    counters = counter_fields(type(instance))
+    remember_counts(instance, [field for field in counters if field.attname in stored])
+    remember_exempt(instance, stored)
+
+
+def read_kept(model: Any, pk: Any, using: str, lock: bool = True) -> dict[str, Any]:
+    """Return what a revert leaves alone: a row's version, counts and exempt fields."""
+    names = [
+        field.attname
+        for field in model._meta.concrete_fields
+        if field is version_field(model)
+        or field in counter_fields(model)
+        or field.attname in model._meta.distlock_exempt
+    ]
+    rows: QuerySet[Any] = QuerySet(model, using=using)
+    if not lock:
+        return rows.filter(pk=pk).values(*names).first() or {}
+    with writing(using, model._meta.label):
+        found = next(iter(read_locked(rows, [pk], names).values()), None)
+    return {name: found[name] for name in names} if found else {}
+
+
+def keep_from_row(instance: Model, using: str, *, lock: bool) -> bool:
+    """Give ``read_kept()`` to an old record. Return whether its row still exists."""
+    kept = read_kept(type(instance), instance.pk, using, lock)
+    take_from_row(instance, kept)
+    note_current(instance)
+    return bool(kept)
 
 
 def fill_in_db_defaults(instance: Model, fields: Iterable[Field[Any, Any]]) -> None:
@@ -78,7 +143,8 @@ def changed_counts(
     counters to leave out. One that was never read, or was given an expression, is in
     neither, and so is written unchecked.
     """
-    expected, unchanged = {}, []
+    expected = {}
+    unchanged = []
     counts = notes(instance).get(COUNTS, {}) if was_read else {}
     for field in fields:
         value = getattr(instance, field.attname)
@@ -120,12 +186,29 @@ def seen_version(instance: Model, field: Field[Any, Any]) -> int:
     return int(version or 0)
 
 
-def set_stored_version(instance: Model, field: VersionField, version: int) -> None:
-    """Note that the instance now matches this version of its row."""
-    field.set(instance, version)
+def note_current(instance: Model) -> None:
+    """Note that the instance's version has just come from its row."""
     known = notes(instance)
-    for key in ASSIGNED_VERSION, LATE_VERSION, UNCOMMITTED_READ:
+    for key in ASSIGNED_VERSION, LATE_VERSION, UNCOMMITTED:
         known.pop(key, None)
+
+
+def note_written(
+    instance: Model, field: VersionField, version: int, using: str
+) -> None:
+    """Note that the instance has just stored this version of its row."""
+    field.set(instance, version)
+    note_current(instance)
+    note_uncommitted(instance, field, using)
+
+
+def note_uncommitted(instance: Model, field: VersionField, using: str) -> None:
+    """Make copies of the instance stale if its last write is rolled back."""
+    earlier = notes(instance).get(UNCOMMITTED)
+    savepoint = note_version_write(field, using)
+    if savepoint and not (earlier and earlier.may_be_undone()):
+        row = type(instance), instance.pk, using
+        notes(instance)[UNCOMMITTED] = _Uncommitted([savepoint], row=row)
 
 
 class _Checkpoint:
@@ -136,14 +219,15 @@ class _Checkpoint:
     rolled back, its next save would take that for an edit.
     """
 
-    NOTES = COUNTS, ADJUSTMENTS, ASSIGNED_VERSION, REVERTED, UNCOMMITTED_READ
+    NOTES = COUNTS, EXEMPT, ADJUSTMENTS, ASSIGNED_VERSION, REVERTED, UNCOMMITTED
 
     def __init__(self, instance: Model, others: Iterable[str]) -> None:
-        model, values, known = type(instance), vars(instance), notes(instance)
+        values = vars(instance)
+        known = notes(instance)
         self._instance = weakref.ref(instance)
         self._adding = instance._state.adding
         self._notes = {key: known[key] for key in self.NOTES if key in known}
-        fields = version_field(model), *counter_fields(model)
+        fields = version_field(type(instance)), *counter_fields(type(instance))
         self._names = [*(field.attname for field in fields if field), *others]
         self._values = {name: values[name] for name in self._names if name in values}
 
@@ -158,48 +242,95 @@ class _Checkpoint:
             instance._state.adding = self._adding
 
 
-def restore_on_rollback(
-    instance: Model, using: str, others: Iterable[str] = ()
-) -> UndoLog | None:
-    """Call it before changing what an instance knows of its row.
-
-    ``others`` names attributes to put back besides its version and its counters.
-    Return the open transaction's log, or None in autocommit.
-    """
+def _open_log(using: str) -> UndoLog | None:
+    """Return the undo log of the open transaction, or None in autocommit."""
     connection = connections[using]
     if connection.autocommit or connection.get_autocommit():  # That one connects.
         return None
-    log = undo_log(connection)
+    transaction_of(connection)  # It tells the log of rollbacks.
+    return undo_log(connection)
+
+
+def restore_on_rollback(
+    instance: Model, using: str, others: Iterable[str] = ()
+) -> None:
+    """Call it before changing what an instance knows of its row.
+
+    ``others`` names attributes to put back besides its version and its counters.
+    """
+    log = _open_log(using)
     # Keyed by its state, since instances of one row are equal to each other.
-    if instance._state not in log.current.restorers:
+    if log and instance._state not in log.current.restorers:
         log.current.restorers[instance._state] = _Checkpoint(instance, others).restore
-    return log
 
 
-def note_version_write(version: VersionField, using: str) -> None:
-    """Call it before raising versions, so that later reads of them are marked."""
-    if not (connection := connections[using]).get_autocommit():
-        undo_log(connection).note_write(version.model)
+def note_version_write(version: VersionField, using: str) -> Savepoint | None:
+    """Call it when raising versions, so that later reads of them are marked."""
+    if not (log := _open_log(using)):
+        return None
+    log.note_write(version.model)
+    return log.current
 
 
-class _UncommittedRead:
-    """A row as it was read by a transaction that had raised versions in its table.
+class _Uncommitted:
+    """A version that was read or written in a transaction that may be rolled back.
 
-    If that is rolled back, the version that was read may be given out again, and
-    only the other values can tell the two apart.
+    The number would then be given out again, and only the row's other values could
+    tell the two apart. A read has those values. After a write, the instance may hold
+    others than the database stored, so this has the ``row`` to read them from.
     """
 
-    def __init__(self, instance: Model, savepoints: list[Savepoint]) -> None:
+    def __init__(
+        self,
+        savepoints: list[Savepoint] | None,
+        values: dict[str, Any] | None = None,
+        row: tuple[type[Model], Any, str] | None = None,
+    ) -> None:
+        #: None in a pickle, which cannot follow the transaction.
         self.savepoints = savepoints
-        self.values = values = vars(instance).copy()
-        del values["_state"]  # It is where this object is kept.
-        if not MUTABLE.isdisjoint(map(type, values.values())):
-            for field in instance._meta.concrete_fields:
-                if type(value := values.get(field.attname)) in MUTABLE:
-                    values[field.attname] = copy.deepcopy(value)
+        self.values = values
+        self.row = row
+
+    def may_be_undone(self) -> bool:
+        if self.savepoints is None:
+            return True
+        return any(savepoint.committed is False for savepoint in self.savepoints)
+
+    def __deepcopy__(self, memo: object) -> _Uncommitted:
+        return self
 
     def __reduce__(self) -> Any:
-        return type(None), ()  # A pickle cannot follow the transaction.
+        if self.savepoints and all(each.committed for each in self.savepoints):
+            return type(None), ()
+        values = self.values
+        if self.row and not self.may_be_undone():
+            # With no values to compare, the copy's save is refused.
+            with suppress(DatabaseError, SynchronousOnlyOperation):
+                values = _read_values(*self.row)
+        return _Uncommitted, (None, values)
+
+
+def _versioned_values(instance: Model) -> dict[str, Any]:
+    """Return those of an instance's values that change only with its version."""
+    meta: Any = instance._meta
+    values = {}
+    for field in meta.concrete_fields:
+        name = field.attname
+        if field.generated or field in meta.distlock_counters:
+            continue
+        if name in instance.__dict__ and name not in meta.distlock_exempt:
+            value = instance.__dict__[name]
+            if type(value) in MUTABLE:
+                value = copy.deepcopy(value)
+            elif isinstance(value, memoryview):  # It could not be pickled.
+                value = bytes(value)
+            values[name] = value
+    return values
+
+
+def _read_values(model: type[Model], pk: Any, using: str) -> dict[str, Any] | None:
+    row: Model | None = QuerySet(model, using=using).filter(pk=pk).first()
+    return None if row is None else _versioned_values(row)
 
 
 def note_read(instance: Model) -> None:
@@ -209,26 +340,23 @@ def note_read(instance: Model) -> None:
         # While it is being built, an instance does not know its database yet.
         current = [log.current for log in logs.values()]
         if writers := [each for each in current if version.model in each.tables]:
-            notes(instance)[UNCOMMITTED_READ] = _UncommittedRead(instance, writers)
+            values = _versioned_values(instance)
+            notes(instance)[UNCOMMITTED] = _Uncommitted(writers, values)
 
 
-def check_rolled_back_read(instance: Model, version: VersionField, using: str) -> None:
-    """Raise a conflict if the instance read a change that was then rolled back."""
-    read: _UncommittedRead | None = notes(instance).get(UNCOMMITTED_READ)
-    if read is None or not any(each.rolled_back for each in read.savepoints):
+def check_rolled_back(instance: Model, version: VersionField, using: str) -> None:
+    """Raise a conflict if the instance's version is one that was rolled back."""
+    seen: _Uncommitted | None = notes(instance).get(UNCOMMITTED)
+    if seen is None or not seen.may_be_undone():
         return
-    counters = counter_fields(type(instance))  # These change without the version.
-    values = {
-        field.attname: read.values[field.attname]
-        for field in instance._meta.concrete_fields
-        if field.attname in read.values and not (field.generated or field in counters)
-    }
-    rows: QuerySet[Any] = QuerySet(type(instance), using=using)
-    row = rows.filter(pk=instance.pk).only(*values).first()
-    stored = {} if row is None else {name: vars(row)[name] for name in values}
-    if stored != values:
-        expected: Expected = {version: seen_version(instance, version)}
-        raise conflict(instance, using, expected, stored or None)
+    stored = _read_values(type(instance), instance.pk, using)
+    if (
+        stored
+        and seen.values
+        and seen.values == {n: stored.get(n) for n in seen.values}
+    ):
+        return
+    raise conflict(instance, using, {version: seen_version(instance, version)}, stored)
 
 
 def diagnose(instance: Model, using: str, expected: Expected) -> VersionConflict:
@@ -239,8 +367,8 @@ def diagnose(instance: Model, using: str, expected: Expected) -> VersionConflict
     if connection.vendor == "mysql" and connection.in_atomic_block:
         rows = for_update(rows)  # A plain read could be answered from an old snapshot.
     row = rows.filter(pk=key_in(table, instance)).order_by()
-    found = next(iter(row.values(*(field.attname for field in expected))), None)
-    return conflict(instance, using, expected, found)
+    found = row.values(*(field.attname for field in expected))
+    return conflict(instance, using, expected, next(iter(found), None))
 
 
 def key_in(table: type[Model], instance: Model) -> Any:
@@ -282,7 +410,8 @@ def conflict(
     """Return the error for a stale instance, and report it to the history."""
     differing = (f for f in expected if found and found[f.attname] != expected[f])
     field = next(differing, next(iter(expected)))
-    label, was = instance._meta.label, expected[field]
+    label = instance._meta.label
+    was = expected[field]
     now = None if found is None else found[field.attname]
     if found is None:
         what = "has been deleted"

@@ -19,8 +19,8 @@ from django.db.models import Model
 from django.dispatch import receiver
 
 from django_distlock.conf import configured_backends, read_config
+from django_distlock.db.retries import WORTH_REPORTING, report, row_wait
 from django_distlock.db.transactions import writing
-from django_distlock.db.waits import WORTH_REPORTING, report, row_wait
 from django_distlock.exceptions import LockTimeout, UnknownBackend, VersionConflict
 from django_distlock.locks import atomic_lock
 from django_distlock.locks.arguments import MAX_NAMES, Timeout, Unset

@@ -10,31 +10,42 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from django.db import IntegrityError, connections, transaction
 from django.db.models import F, Field, Model, Q, QuerySet, Value
 
-from django_distlock.compat.models import notes
+from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
-from django_distlock.db.waits import snapshot_conflicts
 from django_distlock.models.counters import journal
 from django_distlock.models.counters.column import CounterColumn, counters_of
 from django_distlock.models.fields import (
     SeenVersion,
     VersionField,
+    are_exempt,
     counter_fields,
     version_field,
 )
 from django_distlock.models.rows import loaded
-from django_distlock.models.rows.loaded import Expected, key_in, keys_of
+from django_distlock.models.rows.loaded import key_in, keys_of
 from django_distlock.models.rows.selection import for_update, in_key_order, read_locked
 from django_distlock.utils import batches
 
-#: The instances whose ``save()`` has begun and not ended.
-_saving: ContextVar[tuple[Model, ...]] = ContextVar("distlock_saving", default=())
-#: In ``notes()``: the database to which that save has by now written the row.
-WRITTEN_TO = "distlock_written_to"
+
+@dataclass
+class SaveCall:
+    """A call of an instance's ``save()`` that has begun and not ended."""
+
+    instance: Model
+    #: The database to which it has by now written the row.
+    written_to: str | None = None
+    #: Ends the transaction that undoes its other writes if the row is refused.
+    end_transaction: Callable[[], None] | None = None
+
+
+#: An ``update()`` from inside one of these counts as part of it.
+save_calls: ContextVar[tuple[SaveCall, ...]] = ContextVar("distlock_saves", default=())
 
 #: How many rows one query looks up by their unique columns. SQLite limits its depth.
 LOOKUPS_PER_QUERY = 200
@@ -45,27 +56,14 @@ def _table(model: type[Model], using: str) -> QuerySet[Any]:
     return QuerySet(model, using=using)
 
 
-@contextmanager
-def saving(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-    """Surround a save, so that an ``update()`` from inside it counts as part of it."""
-    others = _saving.get()
-    if any(other is instance for other in others):
-        yield
-        return
-    notes(instance).pop(WRITTEN_TO, None)
-    _saving.set((*others, instance))
-    try:
-        yield
-    finally:
-        _saving.set(others)
-
-
 def update(
     rows: QuerySet[Any], using: str, values: dict[str, Any], run: Callable[..., int]
 ) -> int:
-    """Update some versioned rows with ``run(**values)``, and raise their versions."""
-    model, version = rows.model, version_field(rows.model)
-    assert version is not None
+    """Update some rows with ``run(**values)``, and raise their versions."""
+    model = rows.model
+    version = version_field(model)
+    if version is None or are_exempt(model, values):
+        return run(**values)
     loaded.note_version_write(version, using)
     seen = values.get(version.name)
     if checking := isinstance(seen, SeenVersion):
@@ -73,12 +71,11 @@ def update(
     values.setdefault(version.name, F(version.name) + 1)
     several_tables = version.model is not model._meta.concrete_model
     # The instances whose own save() or receivers are making this update.
-    saved = [
-        instance
-        for instance in _saving.get()
-        if isinstance(instance, version.model)
-        and notes(instance).get(WRITTEN_TO) == using
-    ]
+    saved = {
+        id(call.instance): call.instance
+        for call in save_calls.get()
+        if call.written_to == using and isinstance(call.instance, version.model)
+    }
     if not (saved or several_tables or checking):
         return run(**values)
     with writing(using, model._meta.label), ExitStack() as stack:
@@ -93,17 +90,18 @@ def update(
                 if checking and found[version.attname] != seen:
                     stale = matching.get(pk=found["pk"])
                     raise loaded.conflict(stale, using, {version: seen}, found)
-        for instance in saved:
-            stack.enter_context(_following(instance, using, values))
+        for instance in saved.values():
+            stack.enter_context(_following(instance, version, using, values))
         return run(**values)
 
 
 @contextmanager
-def _following(instance: Model, using: str, names: Collection[str]) -> Iterator[None]:
+def _following(
+    instance: Model, version: VersionField, using: str, names: Collection[str]
+) -> Iterator[None]:
     """Keep an instance current through an update by its own save, or by a receiver."""
-    version = version_field(type(instance))
-    assert version is not None
-    table, key = _table(version.model, using), key_in(version.model, instance)
+    table = _table(version.model, using)
+    key = key_in(version.model, instance)
 
     def stored() -> Any:
         return read_locked(table, [key], [version.attname]).get(key, {})
@@ -117,68 +115,67 @@ def _following(instance: Model, using: str, names: Collection[str]) -> Iterator[
         instance.refresh_from_db(using, [name for name in names if name in own])
 
 
-@contextmanager
-def checked(
-    rows: QuerySet[Any], objs: Sequence[Model], names: list[str]
-) -> Iterator[list[str]]:
-    """Lock and check the rows of a ``bulk_update()``, and yield the fields to write."""
-    version = version_field(rows.model)
-    counters = [field for field in counter_fields(rows.model) if field.name in names]
-    with writing(rows.db, rows.model._meta.label):
-        writes = _plan(rows, objs, version, counters) if version or counters else []
-        for obj, values in writes:
-            loaded.restore_on_rollback(obj, rows.db)
-            vars(obj).update(values)
-        # Objects built by hand hold F() for now, and get their 0 back afterwards.
-        unread = [
-            obj
-            for obj, values in writes
-            if any(map(loaded.is_expression, values.values()))
-        ]
-        written = (counters_of(rows.model)[field] for field in counters)
-        with journal.recording(filter(journal.is_watched, written), rows.db, objs):
-            yield list({*names, version.name} if version else names)
+def update_each(
+    rows: QuerySet[Any], objs: list[Any], names: list[str], run: Callable[..., int]
+) -> int:
+    """Lock and check the rows of a ``bulk_update()``, and call ``run(objs, names)``."""
+    model = rows.model
+    using = rows.db
+    version = None if are_exempt(model, names) else version_field(model)
+    counters = [field for field in counter_fields(model) if field.name in names]
+    written = (counters_of(model)[field] for field in counters)
+    with writing(using, model._meta.label):
+        if version or counters:
+            _check_each(rows, objs, version, counters)
+        with journal.recording(filter(journal.is_watched, written), using, objs):
+            # Django goes on to call update(), which raises the versions.
+            if others := [n for n in names if not version or n != version.name]:
+                count = run(objs, others)
+            else:
+                assert version is not None
+                count = _raise_versions(version, using, keys_of(version.model, objs))
     for obj in objs:
+        loaded.restore_on_rollback(obj, using)
         loaded.remember_counts(obj, counters)
+        loaded.remember_exempt(obj, names)
     if version:
-        for obj in unread:
-            version.set(obj, 0)
-        for obj in objs:
-            loaded.set_stored_version(obj, version, getattr(obj, version.attname))
+        # An object that was built by hand has not seen its row, and keeps its 0.
+        current = [
+            o for o in objs if getattr(o, version.attname) or not o._state.adding
+        ]
+        for obj in {id(obj): obj for obj in current}.values():
+            seen = loaded.seen_version(obj, version)
+            loaded.note_written(obj, version, seen + 1, using)
+    return count
 
 
-def _plan(
+def _check_each(
     rows: QuerySet[Any],
     objs: Sequence[Model],
     version: VersionField | None,
     counters: list[Field[Any, Any]],
-) -> list[tuple[Model, dict[str, Any]]]:
-    """Return what each object has to write, or raise for the first that is stale."""
+) -> None:
+    """Lock the rows of some objects, and raise for the first object that is stale."""
     names = [field.attname for field in (version, *counters) if field]
-    keys = {key_in(rows.model, obj) for obj in objs}
+    keys = [key_in(rows.model, obj) for obj in objs]
     with snapshot_conflicts(rows.db, rows.model._meta.label):
-        stored = read_locked(rows, keys, names)
-    writes = []
-    for obj in objs:
-        found, was_read = stored.get(key_in(rows.model, obj)), not obj._state.adding
-        expected: Expected = {}
-        values: dict[str, Any] = {}
+        stored = read_locked(rows, set(keys), names)
+    for obj, key in zip(objs, keys, strict=True):
+        found = stored.get(key)
+        was_read = not obj._state.adding
+        expected, unchanged = loaded.changed_counts(obj, counters, was_read=was_read)
         if version:
-            loaded.check_rolled_back_read(obj, version, rows.db)
+            loaded.check_rolled_back(obj, version, rows.db)
             seen = loaded.seen_version(obj, version)
+            # Otherwise it was built by hand, as by set_<related>_order().
             if was_read or seen:
-                expected[version], values[version.attname] = seen, seen + 1
-            else:
-                # Built by hand, as set_<related>_order() does: it is an update().
-                values[version.attname] = F(version.name) + 1
-        changed, unchanged = loaded.changed_counts(obj, counters, was_read=was_read)
-        expected |= changed
+                expected = {version: seen, **expected}
         if any(not found or found[f.attname] != expected[f] for f in expected):
             raise loaded.conflict(obj, rows.db, expected, found)
-        # The statement sets a column in every row, so give unedited ones their own.
-        values |= {field.attname: found[field.attname] for field in unchanged if found}
-        writes.append((obj, values))
-    return writes
+        if unchanged and found:
+            # The statement sets a column in every row, so give unedited ones their own.
+            loaded.restore_on_rollback(obj, rows.db)
+            loaded.take_from_row(obj, {f.attname: found[f.attname] for f in unchanged})
 
 
 def create(
@@ -188,13 +185,13 @@ def create(
     run: Callable[..., object],
 ) -> None:
     """Call ``run(objs, **options)``, and keep versions and records true to it."""
-    model, using = rows.model, rows.db
-    version, counters = version_field(model), counters_of(model)
+    model = rows.model
+    using = rows.db
+    version = version_field(model)
+    counters = counters_of(model)
     for obj in objs:
         loaded.restore_on_rollback(obj, using)
         loaded.fill_in_db_defaults(obj, counters)
-    if version:
-        loaded.note_version_write(version, using)
     # These may have the keys of deleted rows, whose records they must not inherit.
     reusing = [obj for obj in objs if counters and loaded.may_reuse_key(obj, model)]
     journalled = [counter for counter in counters.values() if counter.journal]
@@ -221,6 +218,9 @@ def create(
                 journal.record_inserts(counter, using, keys_of(model, new))
     for obj in objs:
         loaded.remember_counts(obj, counters)
+        loaded.remember_exempt(obj)
+        if version and not replacing:
+            loaded.note_written(obj, version, getattr(obj, version.attname), using)
 
 
 def _insert(
@@ -260,7 +260,8 @@ def _upsert(
     watched: list[CounterColumn],
 ) -> None:
     """Insert rows at version 0, and then raise every row, whether new or replaced."""
-    version, unique = version_field(table.model), options["unique_fields"]
+    version = version_field(table.model)
+    unique = options["unique_fields"]
     keys = _matching_keys(table, objs, unique) if watched else set()
     before = {c: journal.lock_values(c, table.db, keys) for c in watched}
     seen = []
@@ -281,13 +282,13 @@ def _upsert(
         journal.record_writes(counter, table.db, keys, values)
     if version is None:
         return
-    _raise_versions(table, keys, version)
+    _raise_versions(version, table.db, keys)
     stored = read_locked(table, keys, [version.attname])
     for obj, old in zip(objs, seen, strict=True):
         new = stored.get(key_in(table.model, obj), {}).get(version.attname)
         # An object is current if its row is new, or had the version that it read.
         if new in (1, old + 1):
-            loaded.set_stored_version(obj, version, new)
+            loaded.note_written(obj, version, new, table.db)
 
 
 def _matching_keys(
@@ -325,17 +326,16 @@ def _matching_keys(
     return {key for condition in conditions for key in keys.filter(condition)}
 
 
-def _raise_versions(
-    table: QuerySet[Any], keys: Iterable[Any], version: VersionField
-) -> None:
-    loaded.note_version_write(version, table.db)
-    for batch in batches(sorted(keys)):
-        table.filter(pk__in=batch).update(**{version.name: F(version.name) + 1})
+def _raise_versions(version: VersionField, using: str, keys: Iterable[Any]) -> int:
+    loaded.note_version_write(version, using)
+    table = _table(version.model, using)
+    plus_one = {version.name: F(version.name) + 1}
+    return sum(table.filter(pk__in=b).update(**plus_one) for b in batches(sorted(keys)))
 
 
 def bump(objs: Sequence[Model], version: VersionField, using: str) -> None:
     """Raise the versions of some rows, unchecked."""
-    _raise_versions(_table(version.model, using), keys_of(version.model, objs), version)
+    _raise_versions(version, using, keys_of(version.model, objs))
     follow_bump(objs, version, using)
 
 
@@ -345,3 +345,4 @@ def follow_bump(objs: Sequence[Model], version: VersionField, using: str) -> Non
         if version.attname in vars(obj):
             loaded.restore_on_rollback(obj, using)
             version.set(obj, vars(obj)[version.attname] + 1)
+            loaded.note_uncommitted(obj, version, using)

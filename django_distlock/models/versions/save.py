@@ -9,12 +9,13 @@ If that finds no row, the save raises ``VersionConflict``. Django calls back int
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from django.db import connections, router, transaction
 from django.db.models import F, Field, Model, QuerySet
+from django.db.models.signals import pre_save
 
 from django_distlock.compat import models as private
 from django_distlock.compat.models import (
@@ -27,9 +28,9 @@ from django_distlock.compat.models import (
 )
 from django_distlock.compat.packages import is_from_history
 from django_distlock.compat.querysets import where_equal
+from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
-from django_distlock.db.waits import snapshot_conflicts
 from django_distlock.forms import ADJUSTMENTS
 from django_distlock.models.amounts import Amount, negate
 from django_distlock.models.counters import journal
@@ -39,13 +40,15 @@ from django_distlock.models.counters.writes import change_row
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
     LATE_VERSION,
+    are_exempt,
     counter_fields,
     version_field,
 )
 from django_distlock.models.rows import loaded
 from django_distlock.models.rows.loaded import REVERTED, Expected, key_in
-from django_distlock.models.rows.selection import read_locked
-from django_distlock.models.versions import bulk
+from django_distlock.models.versions.bulk import SaveCall, save_calls
+
+R = TypeVar("R")
 
 #: In ``notes()``: the fields that an instance of a child model was constructed with.
 GIVEN = "distlock_given"
@@ -56,6 +59,9 @@ DELETING = "distlock_deleting"
 class GuardedModel(SteppedModel):
     """The base of every model that has a version or a counter."""
 
+    #: Fields that are bookkeeping. Writing only these leaves the version alone.
+    version_exempt: ClassVar[Collection[str]] = ()
+
     if not TYPE_CHECKING:  # Or users' type checkers find two mixins' Meta at odds.
 
         class Meta:
@@ -63,27 +69,31 @@ class GuardedModel(SteppedModel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if counters := self._meta.distlock_counters:  # type: ignore[attr-defined]
-            loaded.remember_counts(self, counters)
+        meta: Any = self._meta
+        if meta.distlock_counters:
+            loaded.remember_counts(self, meta.distlock_counters)
+        if meta.distlock_exempt:
+            loaded.remember_exempt(self)
         if not args:
-            for counter in counters.values():
-                loaded.note_random_key(self, counter.model, kwargs)
+            for field in meta.distlock_counters:
+                loaded.note_random_key(self, field.model, kwargs)
         elif logs_with_writes:  # Django passes a loaded row by position.
             loaded.note_read(self)
-        if kwargs and self._meta.parents:
+        if kwargs and meta.parents:
             notes(self)[GIVEN] = list(kwargs)
 
     def save_base(self, *args: Any, **kwargs: Any) -> None:
+        save_base = partial(super().save_base, *args, **kwargs)
         if kwargs.get("raw"):
-            super().save_base(*args, **kwargs)
+            save_base()
             return
-        save = Save(self, kwargs.get("using") or database_for(self))
-        with bulk.saving(self):
-            save.run(partial(super().save_base, *args, **kwargs))
+        using = kwargs.get("using") or database_for(self)
+        save = Save(self, using, kwargs.get("update_fields"))
+        undoable = pre_save.has_listeners(type(self)) and _may_be_refused(self, kwargs)
+        _call_save(self, partial(save.run, save_base), using if undoable else None)
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
-        with deleting(self, *args, **kwargs):
-            return super().delete(*args, **kwargs)
+        return deleting(self, super().delete, *args, **kwargs)
 
     def refresh_from_db(
         self,
@@ -93,22 +103,23 @@ class GuardedModel(SteppedModel):
         **kwargs: Any,
     ) -> None:
         names = None if fields is None else set(fields)
-        version, before = version_field(type(self)), vars(self).copy()
+        version = version_field(type(self))
+        before = vars(self).copy()
         with _not_an_assignment(self):
             super().refresh_from_db(using, names, *args, **kwargs)
         counters = counter_fields(type(self))
         fresh = [field for field in counters if names is None or field.name in names]
         loaded.remember_counts(self, fresh)
+        loaded.remember_exempt(self, names)
         if version is None or version.attname not in vars(self):
             return
-        now = vars(self)[version.attname]
         if names is not None and version.attname not in before:
-            notes(self)[LATE_VERSION] = now
+            notes(self)[LATE_VERSION] = getattr(self, version.attname)
         elif names is not None and version.name not in names:
             # Reading one field afresh does not make the others current.
             version.set(self, before[version.attname])
         else:
-            loaded.set_stored_version(self, version, now)
+            loaded.note_current(self)
             loaded.note_read(self)
 
     def clean_fields(self, exclude: Collection[str] | None = None) -> None:
@@ -116,19 +127,57 @@ class GuardedModel(SteppedModel):
             super().clean_fields(exclude)
 
 
-@contextmanager
-def deleting(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-    """Lock the row of a ``delete()`` with these arguments, or raise if it is stale."""
+def saving(instance: Model, save: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Call a model's own ``save()``, which may write other rows first."""
+    undo_on = None
+    if _may_be_refused(instance, kwargs):
+        undo_on = kwargs.get("using") or database_for(instance)
+    return _call_save(instance, partial(save, *args, **kwargs), undo_on)
+
+
+def _may_be_refused(instance: Model, options: dict[str, Any]) -> bool:
+    if instance._meta.parents and options.get("force_insert"):
+        return True  # It may add a child to a parent that is stale.
+    return instance.pk is not None and not options.get("force_insert")
+
+
+def _call_save(instance: Model, save: Callable[[], R], undo_on: str | None) -> R:
+    """Call ``save``. If it is refused, undo its writes to the database ``undo_on``."""
+    call = SaveCall(instance)
+    outer = save_calls.get()
+    token = save_calls.set((*outer, call))
+    try:
+        if not undo_on or any(
+            c.end_transaction for c in outer if c.instance is instance
+        ):
+            return save()
+        with ExitStack() as stack:
+            stack.enter_context(writing(undo_on, instance._meta.label))
+            depth = private.atomic_depth(undo_on)
+
+            def end_transaction() -> None:
+                # A receiver of post_save may start a task that must see the row.
+                if private.atomic_depth(undo_on) == depth:
+                    stack.close()
+
+            call.end_transaction = end_transaction
+            return save()
+    finally:
+        save_calls.reset(token)
+
+
+def deleting(
+    instance: Model, delete: Callable[..., R], /, *args: Any, **kwargs: Any
+) -> R:
+    """Lock an instance's row and call ``delete``, or raise if the instance is stale."""
     version = version_field(type(instance))
-    if version is None or instance.pk is None:
-        yield
-        return
     using = kwargs.get("using", next(iter(args), None))
-    using = using if isinstance(using, str) else database_for(instance)
-    if notes(instance).get(DELETING) == using:  # An override has called super().
-        yield
-        return
-    loaded.check_rolled_back_read(instance, version, using)
+    if not isinstance(using, str):
+        using = database_for(instance)
+    checked = notes(instance).get(DELETING) == using  # An override has called super().
+    if checked or version is None or instance.pk is None:
+        return delete(*args, **kwargs)
+    loaded.check_rolled_back(instance, version, using)
     expected: Expected = {version: loaded.seen_version(instance, version)}
     row: QuerySet[Any] = QuerySet(version.model, using=using).filter(
         pk=key_in(version.model, instance), **{version.attname: expected[version]}
@@ -140,10 +189,9 @@ def deleting(instance: Model, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         if current:
             notes(instance)[DELETING] = using
             try:
-                yield
+                return delete(*args, **kwargs)
             finally:
                 notes(instance).pop(DELETING, None)
-            return
     raise loaded.diagnose(instance, using, expected)
 
 
@@ -171,8 +219,12 @@ class _Stale(Exception):
 class Save:
     """One call of ``save()``, which writes each of the model's tables in turn."""
 
-    def __init__(self, instance: Model, using: str) -> None:
-        self.instance, self.using = instance, using
+    def __init__(
+        self, instance: Model, using: str, update_fields: Collection[str] | None = None
+    ) -> None:
+        self.instance = instance
+        self.using = using
+        self.update_fields = update_fields
         state = instance._state
         #: Whether the row may not exist yet. save(using=...) may be copying it.
         self.new = (
@@ -184,29 +236,34 @@ class Save:
         self.was_read = not self.new
         #: A revert replaces whatever version there is, but never a count.
         self.reverting = is_from_history(instance) and REVERTED not in notes(instance)
+        #: The version to check and raise. A save of exempt fields alone has none.
         self.version = version_field(type(instance))
+        if update_fields and are_exempt(type(instance), update_fields):
+            self.version = None
         self.counters = counters_of(type(instance))
         #: How far Django has called back. A save that skips a hook is not checked.
-        self.last_statement, self.wrote_a_table = "", False
+        self.last_statement = ""
+        self.wrote_a_table = False
 
     def run(self, save_base: Callable[[], None]) -> None:
         """Call Django's ``save_base``, which sends signals and writes the tables."""
-        instance, using = self.instance, self.using
+        instance = self.instance
+        using = self.using
         parents = instance._meta.concrete_model._meta.parents  # type: ignore[union-attr]
         known = notes(instance)
         if self.version and not self.new:
             loaded.seen_version(instance, self.version)  # Raises if it was deferred.
-            loaded.check_rolled_back_read(instance, self.version, using)
-        outer, known[SAVE] = known.get(SAVE), self  # A receiver may save it again.
+            loaded.check_rolled_back(instance, self.version, using)
+        outer = known.get(SAVE)  # A receiver may save it again.
+        known[SAVE] = self
         adjusting = ADJUSTMENTS in known and any(known[ADJUSTMENTS].values())
         several_steps = parents or self.reverting or adjusting
         try:
             with self._transaction() if several_steps else nullcontext():
-                log = loaded.restore_on_rollback(instance, using)
-                if log and self.version:
-                    log.note_write(self.version.model)
+                loaded.restore_on_rollback(instance, using)
                 if self.reverting:
-                    self._read_guarded_fields()
+                    known[REVERTED] = True  # Its later saves are checked as usual.
+                    self.was_read = loaded.keep_from_row(instance, using, lock=True)
                 elif self.new and parents:
                     self._read_parents(parents)
                 save_base()
@@ -227,17 +284,6 @@ class Save:
         if self.new or self.reverting:  # It may read before it writes.
             return writing(self.using, self.instance._meta.label)
         return transaction.atomic(self.using)
-
-    def _read_guarded_fields(self) -> None:
-        """Give an instance from a history table its row's version and counts."""
-        instance, model = self.instance, type(self.instance)
-        names = [f.attname for f in (self.version, *self.counters) if f]
-        rows: QuerySet[Any] = QuerySet(model, using=self.using)
-        notes(instance)[REVERTED] = True  # Its later saves are checked as usual.
-        for row in read_locked(rows, [instance.pk], names).values():
-            vars(instance).update({name: row[name] for name in names})
-            loaded.remember_counts(instance, self.counters)
-            notes(instance)[ASSIGNED_VERSION], self.was_read = False, True
 
     def _read_parents(self, parents: dict[type[Model], Any]) -> None:
         """Fill in what ``Child(parent_ptr=parent)`` does not say of the parent's row.
@@ -273,16 +319,15 @@ class Save:
             rows = rows.filter(**{f"{link.related_query_name()}__isnull": True})
         return rows.first()
 
-    def write_table(
-        self, table: Any, update_fields: Collection[str] | None, run: Callable[[], Any]
-    ) -> Any:
+    def write_table(self, table: Any, run: Callable[[], Any]) -> Any:
         """Write one of the instance's tables, and note what its row now holds."""
-        instance, self.last_statement = self.instance, ""
+        instance = self.instance
+        self.last_statement = ""
         counters = [
             field
             for field in self.counters
             if field.model is table
-            and (update_fields is None or field.name in update_fields)
+            and (self.update_fields is None or field.name in self.update_fields)
         ]
         loaded.fill_in_db_defaults(instance, counters)
         updated = run()
@@ -296,27 +341,51 @@ class Save:
                 if amount := pending.pop(field.name, None):
                     adjust(instance, self.counters[field], amount, self.using)
             notes(instance)[ADJUSTMENTS] = pending
-        if self.version and table is instance._meta.concrete_model:  # The last table.
-            stored = getattr(instance, self.version.attname)
-            loaded.set_stored_version(instance, self.version, stored)
-            notes(instance)[bulk.WRITTEN_TO] = self.using
+        if table is instance._meta.concrete_model:
+            self._wrote_last_table()
         return updated
+
+    def _wrote_last_table(self) -> None:
+        instance = self.instance
+        loaded.remember_exempt(instance, self.update_fields)
+        if self.version:
+            stored = getattr(instance, self.version.attname)
+            loaded.note_written(instance, self.version, stored, self.using)
+        for call in save_calls.get():
+            if call.instance is instance:
+                call.written_to = self.using
+                if end_transaction := call.end_transaction:
+                    call.end_transaction = None
+                    end_transaction()
+
+    def _unedited_exempt(self) -> list[str]:
+        """Return the exempt columns to leave out: none, if the caller named them."""
+        if not (self.version and self.was_read):
+            return []
+        # Django names every loaded field, the version too, if some are deferred.
+        if self.update_fields and self.version.name not in self.update_fields:
+            return []
+        return loaded.unchanged_exempt(self.instance)
 
     def update(self, rows: QuerySet[Any], values: Assignments, run: Update) -> Any:
         """Run one table's UPDATE, on condition that the row is as it was read."""
-        instance, version = self.instance, self.version
+        instance = self.instance
+        version = self.version
         self.last_statement = "_do_update"
         counters = [field for field in self.counters if field in values]
         expected, unchanged = loaded.changed_counts(
             instance, counters, was_read=self.was_read
         )
+        if exempt := self._unedited_exempt():
+            unchanged += [field for field in values if field.attname in exempt]
         for field in unchanged:
             del values[field]
         if version and version.model is not rows.model:
             version = None  # It is in another of the instance's tables.
         if version:
             seen = loaded.seen_version(instance, version)
-            expected, values[version] = {version: seen, **expected}, seen + 1
+            expected = {version: seen, **expected}
+            values[version] = seen + 1
         matching = where_equal(rows, expected) if expected else rows
         if version and not (self.was_read or seen):
             matching = rows.none()  # A new object must not replace a stored row.
@@ -342,7 +411,8 @@ class Save:
 
     def insert(self, table: Any, run: Callable[[], Any]) -> Any:
         """Run one table's INSERT, and give its counters a fresh start."""
-        instance, self.last_statement = self.instance, "_do_insert"
+        instance = self.instance
+        self.last_statement = "_do_insert"
         counters = [each for each in self.counters.values() if each.model is table]
         if not (counters and loaded.may_reuse_key(instance, table)):
             # The key is new, so only an opening value may need recording.

@@ -1,15 +1,24 @@
+import pghistory
+import reversion
+from auditlog.registry import auditlog
 from django.db import models
 from djmoney.models.fields import MoneyField
 from djmoney.models.managers import money_manager
+from model_utils import FieldTracker
+from model_utils.managers import InheritanceManager, QueryManager
+from model_utils.models import SoftDeletableModel, TimeStampedModel
+from mptt.models import MPTTModel, TreeForeignKey
+from ordered_model.models import OrderedModel
 from safedelete.models import SafeDeleteModel
 from simple_history.models import HistoricalRecords
+from treebeard.al_tree import AL_Node
+from treebeard.mp_tree import MP_Node
+from treebeard.ns_tree import NS_Node
+from wagtail.admin.panels import FieldPanel
+from wagtail.models import DraftStateMixin, Page, RevisionMixin
+from wagtail.snippets.models import register_snippet
 
 from django_distlock.models import BalanceMixin, StockMixin, VersionedMixin
-
-
-def history_records():
-    # This app has no migrations, so it cannot have a foreign key to the users.
-    return HistoricalRecords(history_user_id_field=models.IntegerField(null=True))
 
 
 class Offers(models.Manager):
@@ -51,14 +60,98 @@ class Part(SafeDeleteModel, StockMixin):
 
 class Wallet(BalanceMixin, VersionedMixin):
     name = models.CharField(max_length=50, default="")
-    history = history_records()
+    history = HistoricalRecords()
 
 
 class Jar(BalanceMixin):
     name = models.CharField(max_length=50, default="")
-    history = history_records()
+    history = HistoricalRecords()
 
 
 class Product(StockMixin, VersionedMixin):
     sku = models.CharField(max_length=50, unique=True)
     name = models.CharField(max_length=50, default="")
+
+
+class Named(VersionedMixin):
+    name = models.CharField(max_length=50, default="", blank=True)
+
+    class Meta:
+        abstract = True
+
+
+class Place(Named, SoftDeletableModel, TimeStampedModel):
+    kinds = InheritanceManager()
+    unnamed = QueryManager(name="")
+    tracker = FieldTracker()
+
+
+class Cafe(Place):
+    pass
+
+
+class Branch(Named, MPTTModel):
+    parent = TreeForeignKey("self", models.CASCADE, null=True)
+
+
+class PathNode(Named, MP_Node):
+    pass
+
+
+class SetNode(NS_Node, Named):
+    pass
+
+
+class ListNode(Named, AL_Node):
+    parent = models.ForeignKey("self", models.CASCADE, null=True)
+    sib_order = models.PositiveIntegerField()
+
+
+class Step(Named, OrderedModel):
+    product = models.ForeignKey(Product, models.CASCADE)
+    order_with_respect_to = "product"
+
+    class Meta:
+        ordering = ["order"]
+
+
+@auditlog.register()
+class Audited(Named):
+    pass
+
+
+@reversion.register()
+class Reverted(StockMixin, Named):
+    stock_journal = True
+
+
+@reversion.register(follow=["reverted_ptr"])
+class RevertedChild(Reverted):
+    colour = models.CharField(max_length=50, default="")
+
+
+@pghistory.track()
+class Tracked(StockMixin, Named):
+    pass
+
+
+PANELS = [FieldPanel("name"), FieldPanel("stock"), FieldPanel("version")]
+
+
+@register_snippet
+class Snippet(StockMixin, Named):
+    panels = PANELS
+
+
+@register_snippet
+class RevisedSnippet(RevisionMixin, StockMixin, Named):
+    panels = PANELS
+
+
+@register_snippet
+class DraftSnippet(DraftStateMixin, RevisionMixin, StockMixin, Named):
+    panels = PANELS
+
+
+class ProductPage(StockMixin, Named, Page):
+    content_panels = Page.content_panels + PANELS

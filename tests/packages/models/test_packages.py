@@ -1,7 +1,6 @@
 """Versions and counters beside the packages that projects use."""
 
 import pytest
-from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import connection
 from djmoney.money import Money
@@ -10,10 +9,12 @@ from import_export import fields, resources
 from django_distlock import VersionConflict
 from tests.models.pages import sent
 from tests.packages.models.models import (
+    Cafe,
     Jar,
     Note,
     Offer,
     Part,
+    Place,
     Priced,
     Product,
     Purse,
@@ -23,15 +24,23 @@ from tests.packages.models.models import (
 pytestmark = pytest.mark.usefixtures("database")
 
 
-@pytest.fixture
-def admin_client(database, client):
-    client.force_login(User.objects.create_superuser("admin"))
-    return client
-
-
 @pytest.mark.stores("sqlite")
 def test_the_checks_pass():
     call_command("check", "models")
+
+
+def test_the_generic_managers_of_model_utils_lock_and_guard():
+    stale = Cafe.objects.create()
+    assert Place.unnamed.update(name="new") == 1
+    with Place.kinds.select_subclasses().locked(name="new") as row:
+        assert (type(row), row.version) == (Cafe, 2)
+    with pytest.raises(VersionConflict):
+        stale.delete()
+    place = Place.available_objects.get()
+    place.name = "newer"
+    assert place.tracker.changed() == {"name": "new"}
+    place.delete()
+    assert Place.all_objects.get(is_removed=True).version == 3
 
 
 @pytest.mark.parametrize("model", [Priced, Offer])
