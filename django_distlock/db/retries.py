@@ -28,6 +28,7 @@ from django.db import (
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock import signals
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.raw import (
     DEADLOCK_DETECTED,
     LOCK_NOT_AVAILABLE,
@@ -285,7 +286,7 @@ def retry_on_conflict(
     @functools.wraps(function)
     def retrying(*args: Any, **kwargs: Any) -> Any:
         def attempt(this: Try) -> Any:
-            with writing(using, "the database"):
+            with fresh_reads(), writing(using, "the database"):
                 this.began()
                 return function(*args, **kwargs)
 
@@ -296,7 +297,8 @@ def retry_on_conflict(
         pauses = _pauses(attempts - 1)
         while True:
             try:
-                return await function(*args, **kwargs)
+                with fresh_reads():
+                    return await function(*args, **kwargs)
             except VersionConflict as conflict:
                 await asyncio.sleep(_next_pause(pauses, conflict))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -16,6 +16,7 @@ from django.db import models, router, transaction
 from django.db.models import Q, QuerySet
 
 from django_distlock.compat import querysets as private
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
 from django_distlock.locks.arguments import Timeout, Unset
@@ -46,11 +47,14 @@ class _Block:
         self._single = single
 
     def __enter__(self) -> Any:
-        found = self._block.__enter__()
+        with ExitStack() as stack:
+            stack.enter_context(fresh_reads())
+            found = stack.enter_context(self._block)
+            self._entered = stack.pop_all()
         return found[0] if self._single else found
 
     def __exit__(self, *error: Any) -> bool | None:
-        return self._block.__exit__(*error)
+        return self._entered.__exit__(*error)
 
     async def __aenter__(self) -> NoReturn:
         method = "locked" if self._single else "locked_all"

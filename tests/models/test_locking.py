@@ -145,9 +145,11 @@ def test_crossed_locks_are_a_deadlock_for_one():
 
     with incidents() as heard:
         threads = [in_thread(cross, *keys), in_thread(cross, *keys[::-1])]
-        errors = [type(thread.exception(30)) for thread in threads]
-    assert set(errors) == {Deadlock, type(None)}
-    wanted = keys[1 - errors.index(Deadlock)]
+        errors = [thread.exception(30) for thread in threads]
+    (error,) = filter(None, errors)
+    assert isinstance(error, Deadlock)
+    assert isinstance(error, OperationalError)  # Which code that retries looks for.
+    wanted = keys[1 - errors.index(error)]
     deadlocks = [facts for kind, *facts in heard if kind == "deadlock"]
     assert deadlocks == [[f"app.Item:{wanted}", "app.Item", "default"]]
 

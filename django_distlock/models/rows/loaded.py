@@ -21,6 +21,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DatabaseError, connections
 from django.db.models import Field, Model, QuerySet
 
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.models import awaits_db_default, notes
 from django_distlock.db.retries import report
 from django_distlock.db.transactions import transaction_of, writing
@@ -101,6 +102,7 @@ def take_from_row(instance: Model, stored: dict[str, Any]) -> None:
     remember_exempt(instance, stored)
 
 
+@fresh_reads()
 def read_kept(model: Any, pk: Any, using: str, lock: bool = True) -> dict[str, Any]:
     """Return what a revert leaves alone: a row's version, counts and exempt fields."""
     names = [
@@ -328,6 +330,7 @@ def _versioned_values(instance: Model) -> dict[str, Any]:
     return values
 
 
+@fresh_reads()
 def _read_values(model: type[Model], pk: Any, using: str) -> dict[str, Any] | None:
     row: Model | None = QuerySet(model, using=using).filter(pk=pk).first()
     return None if row is None else _versioned_values(row)
@@ -359,6 +362,7 @@ def check_rolled_back(instance: Model, version: VersionField, using: str) -> Non
     raise conflict(instance, using, {version: seen_version(instance, version)}, stored)
 
 
+@fresh_reads()
 def diagnose(instance: Model, using: str, expected: Expected) -> VersionConflict:
     """Return the conflict for a row that did not hold what was expected."""
     table = next(iter(expected)).model

@@ -16,6 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import F, Model, QuerySet
 
 from django_distlock.compat import querysets as private
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.exceptions import LockTimeout, VersionConflict
 from django_distlock.utils import batches
 
@@ -28,6 +29,7 @@ def in_key_order(rows: QuerySet[Any]) -> Any:
     return rows.order_by(*(field.attname for field in rows.model._meta.pk_fields))
 
 
+@fresh_reads()
 def read_locked(
     rows: QuerySet[Any], keys: Iterable[Any], names: Iterable[str]
 ) -> dict[Any, dict[str, Any]]:

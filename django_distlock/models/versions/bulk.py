@@ -16,6 +16,7 @@ from typing import Any
 from django.db import IntegrityError, connections, transaction
 from django.db.models import F, Field, Model, Q, QuerySet, Value
 
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.models.counters import journal
@@ -291,6 +292,7 @@ def _upsert(
             loaded.note_written(obj, version, new, table.db)
 
 
+@fresh_reads()
 def _matching_keys(
     table: QuerySet[Any], objs: list[Any], unique_fields: Collection[str] | None
 ) -> set[Any]:

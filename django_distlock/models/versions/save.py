@@ -18,6 +18,7 @@ from django.db.models import F, Field, Model, QuerySet
 from django.db.models.signals import pre_save
 
 from django_distlock.compat import models as private
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.models import (
     BYPASSED,
     SAVE,
@@ -307,6 +308,7 @@ class Save:
             notes(instance)[loaded.COUNTS] = notes(parent).get(loaded.COUNTS, {})
             self.was_read = True
 
+    @fresh_reads()
     def _parent(self, model: type[Model], link: Any) -> Any:
         """Return the parent that the instance was given, as an object or by its key."""
         if (parent := link.get_cached_value(self.instance, None)) is not None:

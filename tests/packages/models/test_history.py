@@ -7,6 +7,7 @@ import pgtrigger
 import pytest
 import reversion
 from auditlog.models import LogEntry
+from pghistory.models import Context
 from reversion.models import Version
 
 from django_distlock import VersionConflict
@@ -83,6 +84,7 @@ def test_reversions_admin_page_leaves_the_stock(admin_client):
 
 @pytest.mark.stores("postgresql")
 def test_pghistory_restores_all_but_the_stock():
+    Context.install_pgh_attach_context_func()  # Its migrations would do both.
     pgtrigger.install()
     row, stale = edit_and_sell(Tracked)
     events = row.events.order_by("pgh_id")
