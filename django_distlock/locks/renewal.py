@@ -119,13 +119,13 @@ class LeaseRenewer:
                 claim.lose("its handle was dropped")
                 claim.stage = Stage.CLOSED
                 self._free(claim, announce=False)
-                self._disown(claim)
+                self.disown(claim)
             elif claim.stage is not Stage.HELD:
                 continue  # Its owner is busy taking or releasing it.
             elif _has_ended(claim.caller.owner, threads):
                 claim.lose("the thread that held it ended")
                 self._free(claim, announce=True)
-                self._disown(claim)
+                self.disown(claim)
                 events.never_released(claim)
             elif claim.lost:
                 claim.lose(EXPIRED)
@@ -139,7 +139,8 @@ class LeaseRenewer:
                 users = events.users_of(claim)
                 self._callbacks.submit(partial(events.lost, self.backend, claim, users))
 
-    def _disown(self, claim: Claim) -> None:
+    def disown(self, claim: Claim) -> None:
+        """Let its owner no longer re-enter a claim."""
         key = claim.caller.owner, claim.name
         if self._owned.get(key) is claim:
             self._owned.pop(key, None)

@@ -109,7 +109,8 @@ class Runtime:
 
     def _close(self, claims: Sequence[Claim]) -> list[Claim]:
         """Mark claims as closed, and return those that the store may have."""
-        now, stored = monotonic(), []
+        now = monotonic()
+        stored = []
         for claim in claims:
             if now > claim.expires and claim.granted:
                 claim.lose(EXPIRED)
@@ -136,12 +137,9 @@ class Runtime:
             claim.loss = claim.loss or FORGOTTEN
         ended = []
         for claim in claims:
-            key = claim.caller.owner, claim.name
-            if self.owned.get(key) is claim:
-                self.owned.pop(key, None)
-            if self.claims.pop(claim.id, None) and (
-                claim.loss or lock_released.receivers
-            ):
+            self.renewer.disown(claim)
+            was_tracked = self.claims.pop(claim.id, None)
+            if was_tracked and (claim.loss or lock_released.receivers):
                 ended.append(claim)
         return partial(events.ended, self.backend, ended) if ended else None
 
@@ -189,11 +187,11 @@ class Runtime:
     def _await_other_threads(self) -> None:
         # A request that is on its way could reach the store after our release.
         deadline = monotonic() + CLOSING_TIME
-        while monotonic() < deadline and (
-            busy := [
-                c for c in self.claims.copy().values() if c.stage is not Stage.HELD
-            ]
-        ):
+        while monotonic() < deadline:
+            claims = self.claims.copy().values()
+            busy = [claim for claim in claims if claim.stage is not Stage.HELD]
+            if not busy:
+                return
             for claim in busy:
                 claim.wake()
             time.sleep(0.005)
@@ -210,7 +208,7 @@ runtimes: dict[str, Runtime] = {}
 # Also those that a change of settings replaced while their locks were held.
 _alive: weakref.WeakSet[Runtime] = weakref.WeakSet()
 # Kept from the collector, whose finalizers would talk on the parent's sockets.
-_inherited: list[Runtime] = []
+_of_parents: list[Runtime] = []
 # By thread, the runtimes that are paused for a fork.
 _forking: dict[int, list[Runtime]] = {}
 _exiting = False
@@ -302,7 +300,7 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     inherited = list(_alive)
-    _inherited.extend(inherited)
+    _of_parents.extend(inherited)
     for collection in runtimes, _alive, _forking:
         collection.clear()
     for runtime in inherited:

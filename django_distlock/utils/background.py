@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from threading import Thread
 from typing import Any, TypeVar
 
 from django_distlock.utils.clock import monotonic
@@ -25,7 +26,7 @@ def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
         except Exception as error:  # noqa: BLE001 (the future raises it)
             future.set_exception(error)
 
-    threading.Thread(target=run, name="distlock-errand", daemon=True).start()
+    Thread(target=run, name="distlock-errand", daemon=True).start()
     return future
 
 
@@ -44,22 +45,22 @@ class UpkeepThread:
         tick: Callable[[], bool],
         before_end: Callable[[], None] = lambda: None,
     ) -> None:
-        self.used = self.running = False
-        self._name, self._interval = name, interval
-        self._tick, self._before_end = tick, before_end
+        self.used = False
+        self.running = False
+        self._name = name
+        self._interval = interval
+        self._tick = tick
+        self._before_end = before_end
         # Re-entrant, as a signal handler or a finalizer may take a lock at any point.
         self._mutex = threading.RLock()
         self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
 
     def start(self) -> None:
         with self._mutex:
             if not self.running and not self._stopped.is_set():
-                thread = threading.Thread(
-                    target=self._run, name=self._name, daemon=True
-                )
-                self._thread = thread
-                thread.start()
+                self._thread = Thread(target=self._run, name=self._name, daemon=True)
+                self._thread.start()
                 self.running = True
 
     def stop(self, timeout: float) -> None:
@@ -73,7 +74,8 @@ class UpkeepThread:
         while not self._stopped.wait(self._interval):
             if self._thread is not threading.current_thread():
                 return  # An interrupt in start() has led to a second thread.
-            used, self.used = self.used, False
+            used = self.used
+            self.used = False
             if self._tick() or used:
                 last_used = monotonic()
             elif monotonic() - last_used > IDLE:

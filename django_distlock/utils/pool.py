@@ -85,7 +85,8 @@ class Pool(Generic[C]):
                 broken = isinstance(error, OSError)
                 if fresh or not broken or isinstance(error, TimeoutError):
                     raise
-                connection, fresh = None, True
+                connection = None
+                fresh = True
         self.give_back(connection)
         return result
 

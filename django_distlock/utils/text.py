@@ -16,8 +16,9 @@ def printable(text: object) -> str:
 def describe_error(error: BaseException) -> str:
     """Return an error's message on one line, with a hint if our table is missing."""
     text = str(error)
-    if isinstance(error, Error) and "django_distlock_" in (line := text.split("\n")[0]):
-        return f"{line.rstrip('.')}. Has migrate been run?"
+    first_line = text.partition("\n")[0]
+    if isinstance(error, Error) and "django_distlock_" in first_line:
+        return f"{first_line.rstrip('.')}. Has migrate been run?"
     return " ".join(text.split())
 
 

@@ -37,12 +37,9 @@ def ready_sockets(
 
 def wait_for_socket(fd: int, seconds: float, *, writing: bool = False) -> bool:
     """Return whether a socket became ready in time."""
-    if not hasattr(select, "poll"):
-        reading, writers = ([], [fd]) if writing else ([fd], [])
-        return bool(ready_sockets(reading, seconds, writers))
-    poller = select.poll()
-    poller.register(fd, select.POLLOUT if writing else select.POLLIN)
-    return bool(poller.poll(max(0.0, min(seconds, LONGEST_PAUSE)) * 1000))
+    if writing:
+        return bool(ready_sockets([], seconds, [fd]))
+    return bool(ready_sockets([fd], seconds))
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:
@@ -126,7 +123,8 @@ def run_steps(steps: Generator[Pause, None, None]) -> None:
 
 
 async def _readable(fds: Sequence[int], over: asyncio.Event) -> None:
-    loop, watched = asyncio.get_running_loop(), []
+    loop = asyncio.get_running_loop()
+    watched = []
     try:
         for fd in fds:
             loop.add_reader(fd, over.set)

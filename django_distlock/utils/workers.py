@@ -66,8 +66,10 @@ class Workers:
 
         A thread cannot be stopped, so a cancellation waits for the function to end.
         """
-        loop, finished = asyncio.get_running_loop(), asyncio.Event()
-        context, submitted = copy_context(), monotonic()
+        loop = asyncio.get_running_loop()
+        finished = asyncio.Event()
+        context = copy_context()
+        submitted = monotonic()
         result: Any = None
         failure: BaseException | None = None
 
@@ -88,12 +90,14 @@ class Workers:
             except asyncio.CancelledError as error:
                 cancellation = error
         try:
-            if error_ := cancellation or failure:
-                raise error_
+            if cancellation:
+                raise cancellation
+            if failure is not None:
+                raise failure
             return cast(T, result)
         finally:
             # Or the error and this frame would keep each other alive.
-            error_ = cancellation = failure = None
+            cancellation = failure = None
 
     def _run(self, function: Callable[[], T], submitted: float, deadline: float) -> T:
         failed, message = self._outage
