@@ -36,8 +36,8 @@ else:
 
 FORGOTTEN = "the store no longer has it"
 EXPIRED = "a whole lease passed without renewal"
-#: Seconds of waiting that listings need not tell from none.
-MOMENT = 0.05
+#: In a note, stands for the length of a wait that has not ended.
+QUEUED = -1
 
 
 class Stage(enum.Enum):
@@ -80,6 +80,9 @@ class Claim(Generic[State]):
     #: What ``pause()`` waits for. Most claims never wait, so the core gives a claim
     #: one of its own just before ``wait()``.
     wakeup = Wakeup()
+    #: Seconds from asking until the store's grant, or ``None`` while it is queued.
+    #: The core sets it. Its note changes with it, and should then be stored again.
+    wait_time: float | None = 0
 
     def __init__(
         self,
@@ -159,8 +162,8 @@ class Claim(Generic[State]):
 
     @property
     def waited(self) -> bool:
-        """Whether the caller has the lock, and had to wait for it."""
-        return self.stage is Stage.HELD and self.acquired - self.caller.asked > MOMENT
+        """Whether the store has granted it, and the caller had to wait for that."""
+        return self.granted and bool(self.wait_time)
 
     @property
     def loop(self) -> Hashable:
@@ -185,19 +188,14 @@ class Claim(Generic[State]):
         return Pause(fds or self.wakeup, min(seconds, self.remaining()))
 
     def note(self) -> bytes:
-        """Describe the claim for listings. ``read_note()`` is the inverse.
-
-        The note of a claim that ``waited`` also says for how long.
-        """
+        """Describe the claim for listings. ``read_note()`` is the inverse."""
         caller = self.caller
         process = identity()
         asker: object = caller.asker
-        if caller.write_lock or self.stage is not Stage.ACQUIRING:
-            # Every release must be able to read a note, so it can get no new field.
-            # This one is free text to all of them.
-            wait = round((self.acquired - caller.asked) * 1e9) if self.waited else 0
-            if wait or caller.write_lock:
-                asker = f"{asker} {wait} {caller.write_lock}"
+        if caller.write_lock or self.wait_time != 0:
+            # Stored notes have a fixed number of fields, so these three share one.
+            wait = QUEUED if self.wait_time is None else round(self.wait_time * 1e9)
+            asker = f"{asker} {wait} {caller.write_lock}"
         return (
             f"{self.id}\0{0 if self.shared else self.limit}\0{caller.since}"
             f"\0{process.pid}\0{process.host}\0{asker}\0{caller.site}"
@@ -216,6 +214,12 @@ def read_note(
     """Turn a note into a record. Pass ``held_since`` if the store knows it."""
     id_, limit, since, pid, host, more, site, cut, text = to_text(note).split("\0", 8)
     asker, wait, write_lock = more.split(" ", 2) if " " in more else (more, "0", "")
+    if held and held_since is None:
+        if int(wait) == QUEUED:
+            # It has only just been handed the lock, and has yet to say when.
+            held_since = datetime.now(timezone.utc)
+        else:
+            held_since = _moment(int(since) + int(wait))
     return LockRecord(
         backend=backend,
         name=text[int(cut) :],
@@ -227,7 +231,7 @@ def read_note(
         label=text[: int(cut)],
         site=site,
         since=_moment(int(since)),
-        held_since=(held_since or _moment(int(since) + int(wait))) if held else None,
+        held_since=held_since if held else None,
         id=id_,
         owner=f"{id_.partition('-')[0]}-{asker}",
         session=session,
