@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from django_distlock.models import tables as tables
-from django_distlock.models.counters.reservations import Reservation
+from django_distlock.models.counters import Reservation
 from django_distlock.models.tables.counters import JournalEntry
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         AvailableBalance,
         AvailableStock,
         BalanceMixin,
+        ReservedFunds,
+        ReservedStock,
         StockMixin,
         VersionedMixin,
     )
@@ -42,6 +44,8 @@ __all__ = [
     "LockingManager",
     "LockingQuerySet",
     "Reservation",
+    "ReservedFunds",
+    "ReservedStock",
     "StockMixin",
     "VersionField",
     "VersionedMixin",

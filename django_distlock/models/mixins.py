@@ -7,7 +7,8 @@ each model that inherits from one of these.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import copy
+from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,26 +16,32 @@ from asgiref.sync import sync_to_async
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.models.amounts import (
-    AmountLike,
-    from_database,
-    negate,
-    total,
+from django_distlock.compat.caches import fresh_reads
+from django_distlock.models.amounts import AmountLike, add, from_database, negate, total
+from django_distlock.models.counters import (
+    Reservation,
+    alters_data,
+    async_twin,
+    counters_of,
 )
-from django_distlock.models.counters.changes import DEFAULT_TTL, ChangeOptions
+from django_distlock.models.counters.changes import (
+    ChangeOptions,
+    ReserveOptions,
+    SetOptions,
+)
 from django_distlock.models.counters.column import (
     CounterColumn,
     Floor,
     at_least,
-    counters_of,
+    live,
+    overdue,
 )
-from django_distlock.models.counters.reservations import Reservation, alters_data
-from django_distlock.models.counters.writes import change_row, change_rows
+from django_distlock.models.counters.writes import change_row, change_rows, reserve
 from django_distlock.models.fields import VersionField
 from django_distlock.models.querysets import LockingManager
-from django_distlock.models.tables.counters import JournalEntry
+from django_distlock.models.rows.loaded import is_expression
+from django_distlock.models.tables.counters import JournalEntry, has_reservations
 from django_distlock.models.versions.save import GuardedModel, database_for
-from django_distlock.utils.durations import Duration
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -49,25 +56,31 @@ def _pairs(basket: Basket) -> list[tuple[Any, Any]]:
     return list(basket.items())
 
 
-def _available(counter: CounterColumn, instance: models.Model) -> Any:
-    using = database_for(instance)
-    row = counter.rows(using).filter(pk=counter.pk.of(instance))
-    currency = counter.currency.name if counter.currency else models.Value("")
-    free, code = row.values_list(counter.available(), currency).get()
-    amount = from_database(free, counter.field)
+@fresh_reads()
+def _read(counter: CounterColumn, instance: models.Model, expression: Any) -> Any:
+    row = counter.rows(database_for(instance)).filter(pk=counter.pk.of(instance))
     if not counter.currency:
-        return amount
+        return from_database(row.values_list(expression).get()[0], counter.field)
     from djmoney.money import Money
 
-    return Money(amount, code, decimal_places=counter.places)
+    amount, currency = row.values_list(expression, counter.currency.name).get()
+    amount = from_database(amount, counter.field)
+    return Money(amount, currency, decimal_places=counter.places)
 
 
 def _entries(
     counter: CounterColumn, row: models.Model
 ) -> models.QuerySet[JournalEntry]:
-    entries = JournalEntry.objects.using(database_for(row)).order_by("id")
-    object_id = counter.pk.to_object_id(counter.pk.of(row))
-    return entries.filter(counter=counter.label, object_id=object_id)
+    everyones = JournalEntry.objects.using(database_for(row))
+    (entries,) = counter.records(everyones, [counter.pk.of(row)])
+    return entries.order_by("id")
+
+
+def _holders(counter: CounterColumn, row: models.Model) -> models.QuerySet[Reservation]:
+    using = database_for(row)
+    (shares,) = counter.records(live(using), [counter.pk.of(row)])
+    holders = Reservation.objects.using(using).order_by("id")
+    return holders.filter(pk__in=shares.values("reservation"))
 
 
 class VersionedMixin(GuardedModel):
@@ -102,20 +115,38 @@ class Counted(GuardedModel):
 
     def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
         """Check a computed floor even if a form has only some of its fields."""
+        row = self
         for field, counter in counters_of(type(self)).items():
             if not counter.floor_varies:
                 continue
             condition = at_least(field, counter.floor)
-            if not models.Q(condition).referenced_base_fields <= set(exclude or ()):
-                problem = _("This would leave the %(name)s below its limit.")
-                check = models.CheckConstraint(
-                    condition=condition,
-                    name=field.verbose_name,
-                    violation_error_code="below_floor",
-                    violation_error_message=problem,
-                )
-                check.validate(field.model, self, using=database_for(self))
-        super().validate_constraints(exclude)
+            if {field.name, *counter.floor_fields} <= set(exclude or ()):
+                continue
+            row = _with_expired_back(counter, row)
+            problem = _("This would leave the %(name)s below its limit.")
+            check = models.CheckConstraint(
+                condition=condition,
+                name=field.verbose_name,
+                violation_error_code="below_floor",
+                violation_error_message=problem,
+            )
+            check.validate(field.model, row, using=database_for(self))
+        super(Counted, row).validate_constraints(exclude)
+
+
+@fresh_reads()
+def _with_expired_back(counter: CounterColumn, row: Counted) -> Counted:
+    """Return a copy that has what its ``save()`` is going to take back."""
+    using = database_for(row)
+    value = getattr(row, counter.field.attname)
+    if row._state.adding or is_expression(value) or not has_reservations(using):
+        return row
+    (expired,) = counter.records(overdue(using), [counter.pk.of(row)])
+    if back := total(expired.values_list("amount", flat=True)):
+        row = copy.copy(row)
+        value = from_database(counter.field.to_python(value), counter.field)
+        setattr(row, counter.field.attname, add(value, back))
+    return row
 
 
 class StockMixin(Counted):
@@ -139,108 +170,95 @@ class StockMixin(Counted):
             abstract = True
 
     @alters_data
-    def take_stock(self, n: AmountLike = 1, **options: Unpack[ChangeOptions]) -> None:
+    def take_stock(self, n: AmountLike = 1, **options: Unpack[ChangeOptions]) -> bool:
         """Take ``n`` units, or raise ``InsufficientStock``."""
-        change_row(self, self._stock, "take", n, **options)
+        return change_row(self, self._stock, "take", n, **options)
 
     @alters_data
-    def add_stock(self, n: AmountLike, **options: Unpack[ChangeOptions]) -> None:
+    def add_stock(self, n: AmountLike, **options: Unpack[ChangeOptions]) -> bool:
         """Add ``n`` units."""
-        change_row(self, self._stock, "add", n, **options)
+        return change_row(self, self._stock, "add", n, **options)
+
+    @alters_data
+    def set_stock(self, n: AmountLike, **options: Unpack[SetOptions]) -> bool:
+        """Say that ``n`` units are on hand and unsold, whether reserved or not."""
+        return change_row(self, self._stock, "set", n, **options)
 
     @alters_data
     def reserve_stock(
-        self,
-        n: AmountLike = 1,
-        *,
-        ttl: Duration | None = DEFAULT_TTL,
-        **options: Unpack[ChangeOptions],
+        self, n: AmountLike = 1, **options: Unpack[ReserveOptions]
     ) -> Reservation:
         """Take ``n`` units, which come back unless they are confirmed in time."""
-        made: Reservation = change_rows(
-            type(self), self._stock, "reserve", [(self, n)], ttl=ttl, **options
-        )
-        return made
+        return reserve(type(self), self._stock, [(self, n)], **options)
 
     @classmethod
     @alters_data
-    def take_stock_many(
-        cls,
-        wanted: Basket,
-        *,
-        using: str | None = None,
-        **options: Unpack[ChangeOptions],
-    ) -> None:
+    def take_stock_many(cls, wanted: Basket, **options: Unpack[ChangeOptions]) -> bool:
         """Take ``{instance or primary key: n}``, all or nothing."""
-        change_rows(cls, cls._stock, "take", _pairs(wanted), using=using, **options)
+        return change_rows(cls, cls._stock, "take", _pairs(wanted), **options).acted
 
     @classmethod
     @alters_data
-    def add_stock_many(
-        cls,
-        added: Basket,
-        *,
-        using: str | None = None,
-        **options: Unpack[ChangeOptions],
-    ) -> None:
+    def add_stock_many(cls, added: Basket, **options: Unpack[ChangeOptions]) -> bool:
         """Add ``{instance or primary key: n}``, all or nothing."""
-        change_rows(cls, cls._stock, "add", _pairs(added), using=using, **options)
+        return change_rows(cls, cls._stock, "add", _pairs(added), **options).acted
+
+    @classmethod
+    @alters_data
+    def set_stock_many(cls, on_hand: Basket, **options: Unpack[SetOptions]) -> bool:
+        """Say what is on hand, ``{instance or primary key: n}``, all or nothing."""
+        return change_rows(cls, cls._stock, "set", _pairs(on_hand), **options).acted
 
     @classmethod
     @alters_data
     def reserve_stock_many(
-        cls,
-        wanted: Basket,
-        *,
-        ttl: Duration | None = DEFAULT_TTL,
-        using: str | None = None,
-        **options: Unpack[ChangeOptions],
+        cls, wanted: Basket, **options: Unpack[ReserveOptions]
     ) -> Reservation:
         """Make one reservation of ``{instance or primary key: n}``, all or nothing."""
-        made: Reservation = change_rows(
-            cls, cls._stock, "reserve", _pairs(wanted), using=using, ttl=ttl, **options
-        )
-        return made
+        return reserve(cls, cls._stock, _pairs(wanted), **options)
 
     def available_stock(self) -> Any:
         """Return how much can be taken now. Expired reservations count as free."""
-        return _available(self._stock, self)
+        return _read(self._stock, self, self._stock.available())
+
+    def reserved_stock(self) -> Any:
+        """Return how much reservations hold now."""
+        return _read(self._stock, self, self._stock.reserved())
+
+    def stock_reservations(self) -> models.QuerySet[Reservation]:
+        """Return the reservations that hold some of the row now, oldest first."""
+        return _holders(self._stock, self)
 
     def stock_entries(self) -> models.QuerySet[JournalEntry]:
         """Return the row's journal, oldest first."""
         return _entries(self._stock, self)
 
-    @alters_data
-    async def atake_stock(
-        self, n: AmountLike = 1, **options: Unpack[ChangeOptions]
-    ) -> None:
-        await sync_to_async(self.take_stock)(n, **options)
-
-    @alters_data
-    async def aadd_stock(self, n: AmountLike, **options: Unpack[ChangeOptions]) -> None:
-        await sync_to_async(self.add_stock)(n, **options)
-
-    @alters_data
-    async def areserve_stock(self, n: AmountLike = 1, **options: Any) -> Reservation:
-        return await sync_to_async(self.reserve_stock)(n, **options)
+    atake_stock = async_twin(take_stock)
+    aadd_stock = async_twin(add_stock)
+    aset_stock = async_twin(set_stock)
+    areserve_stock = async_twin(reserve_stock)
+    aavailable_stock = async_twin(available_stock)
+    areserved_stock = async_twin(reserved_stock)
 
     @classmethod
     @alters_data
-    async def atake_stock_many(cls, wanted: Basket, **options: Any) -> None:
-        await sync_to_async(cls.take_stock_many)(wanted, **options)
+    async def atake_stock_many(cls, wanted: Basket, **options: Any) -> bool:
+        return await sync_to_async(cls.take_stock_many)(wanted, **options)
 
     @classmethod
     @alters_data
-    async def aadd_stock_many(cls, added: Basket, **options: Any) -> None:
-        await sync_to_async(cls.add_stock_many)(added, **options)
+    async def aadd_stock_many(cls, added: Basket, **options: Any) -> bool:
+        return await sync_to_async(cls.add_stock_many)(added, **options)
+
+    @classmethod
+    @alters_data
+    async def aset_stock_many(cls, on_hand: Basket, **options: Any) -> bool:
+        return await sync_to_async(cls.set_stock_many)(on_hand, **options)
 
     @classmethod
     @alters_data
     async def areserve_stock_many(cls, wanted: Basket, **options: Any) -> Reservation:
         return await sync_to_async(cls.reserve_stock_many)(wanted, **options)
-
-    async def aavailable_stock(self) -> Any:
-        return await sync_to_async(self.available_stock)()
 
 
 class BalanceMixin(Counted):
@@ -267,19 +285,24 @@ class BalanceMixin(Counted):
             abstract = True
 
     @alters_data
-    def deposit(self, amount: AmountLike, **options: Unpack[ChangeOptions]) -> None:
+    def deposit(self, amount: AmountLike, **options: Unpack[ChangeOptions]) -> bool:
         """Put an amount in."""
-        change_row(self, self._balance, "add", amount, **options)
+        return change_row(self, self._balance, "add", amount, **options)
 
     @alters_data
-    def withdraw(self, amount: AmountLike, **options: Unpack[ChangeOptions]) -> None:
+    def withdraw(self, amount: AmountLike, **options: Unpack[ChangeOptions]) -> bool:
         """Take an amount out, or raise ``InsufficientFunds``."""
-        change_row(self, self._balance, "take", amount, **options)
+        return change_row(self, self._balance, "take", amount, **options)
+
+    @alters_data
+    def set_balance(self, amount: AmountLike, **options: Unpack[SetOptions]) -> bool:
+        """Say how much there is in all, whether reserved or not."""
+        return change_row(self, self._balance, "set", amount, **options)
 
     @alters_data
     def transfer_to(
         self, other: BalanceMixin, amount: AmountLike, **options: Unpack[ChangeOptions]
-    ) -> None:
+    ) -> bool:
         """Move an amount to another row of this model, all or nothing."""
         counter = self._balance
         if not isinstance(other, BalanceMixin):
@@ -288,86 +311,94 @@ class BalanceMixin(Counted):
         if counter.pk.of(self) in credit:
             raise ValueError("Cannot transfer from a row to itself.")
         legs = [(self, negate(total(credit.values()))), (other, amount)]
-        change_rows(type(self), counter, "transfer", legs, **options)
+        return change_rows(type(self), counter, "transfer", legs, **options).acted
 
     @classmethod
     @alters_data
-    def transfer_many(
-        cls, legs: Basket, *, using: str | None = None, **options: Unpack[ChangeOptions]
-    ) -> None:
+    def transfer_many(cls, legs: Basket, **options: Unpack[ChangeOptions]) -> bool:
         """Add ``{instance or primary key: amount}``, which must add up to zero."""
-        change_rows(cls, cls._balance, "transfer", _pairs(legs), using=using, **options)
+        return change_rows(cls, cls._balance, "transfer", _pairs(legs), **options).acted
+
+    @classmethod
+    @alters_data
+    def set_balance_many(cls, totals: Basket, **options: Unpack[SetOptions]) -> bool:
+        """Say what there is, ``{instance or primary key: amount}``, all or nothing."""
+        return change_rows(cls, cls._balance, "set", _pairs(totals), **options).acted
 
     @alters_data
     def reserve_funds(
-        self,
-        amount: AmountLike,
-        *,
-        ttl: Duration | None = DEFAULT_TTL,
-        **options: Unpack[ChangeOptions],
+        self, amount: AmountLike, **options: Unpack[ReserveOptions]
     ) -> Reservation:
         """Take an amount out, which comes back unless it is confirmed in time."""
-        made: Reservation = change_rows(
-            type(self), self._balance, "reserve", [(self, amount)], ttl=ttl, **options
-        )
-        return made
+        return reserve(type(self), self._balance, [(self, amount)], **options)
 
     def available_balance(self) -> Any:
         """Return how much can be taken now. Expired reservations count as free."""
-        return _available(self._balance, self)
+        return _read(self._balance, self, self._balance.available())
+
+    def reserved_funds(self) -> Any:
+        """Return how much reservations hold now."""
+        return _read(self._balance, self, self._balance.reserved())
+
+    def balance_reservations(self) -> models.QuerySet[Reservation]:
+        """Return the reservations that hold some of the row now, oldest first."""
+        return _holders(self._balance, self)
 
     def balance_entries(self) -> models.QuerySet[JournalEntry]:
         """Return the row's journal, oldest first."""
         return _entries(self._balance, self)
 
-    @alters_data
-    async def adeposit(
-        self, amount: AmountLike, **options: Unpack[ChangeOptions]
-    ) -> None:
-        await sync_to_async(self.deposit)(amount, **options)
-
-    @alters_data
-    async def awithdraw(
-        self, amount: AmountLike, **options: Unpack[ChangeOptions]
-    ) -> None:
-        await sync_to_async(self.withdraw)(amount, **options)
-
-    @alters_data
-    async def atransfer_to(
-        self, other: BalanceMixin, amount: AmountLike, **options: Unpack[ChangeOptions]
-    ) -> None:
-        await sync_to_async(self.transfer_to)(other, amount, **options)
+    adeposit = async_twin(deposit)
+    awithdraw = async_twin(withdraw)
+    aset_balance = async_twin(set_balance)
+    atransfer_to = async_twin(transfer_to)
+    areserve_funds = async_twin(reserve_funds)
+    aavailable_balance = async_twin(available_balance)
+    areserved_funds = async_twin(reserved_funds)
 
     @classmethod
     @alters_data
-    async def atransfer_many(cls, legs: Basket, **options: Any) -> None:
-        await sync_to_async(cls.transfer_many)(legs, **options)
+    async def atransfer_many(cls, legs: Basket, **options: Any) -> bool:
+        return await sync_to_async(cls.transfer_many)(legs, **options)
 
+    @classmethod
     @alters_data
-    async def areserve_funds(self, amount: AmountLike, **options: Any) -> Reservation:
-        return await sync_to_async(self.reserve_funds)(amount, **options)
-
-    async def aavailable_balance(self) -> Any:
-        return await sync_to_async(self.available_balance)()
+    async def aset_balance_many(cls, totals: Basket, **options: Any) -> bool:
+        return await sync_to_async(cls.set_balance_many)(totals, **options)
 
 
-class _Available(models.Expression):
-    attribute: str
+class _ForEachRow(models.Expression):
+    #: Which of the model's counters, and which of that one's expressions.
+    word: str
+    method: Callable[[CounterColumn], Any]
 
     def resolve_expression(self, query: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if (counter := getattr(query.model, self.attribute, None)) is None:
-            label = query.model._meta.label
-            raise TypeError(f"{label} has no {self.attribute.lstrip('_')}.")
-        return counter.available().resolve_expression(query, *args, **kwargs)
+        if (counter := getattr(query.model, f"_{self.word}", None)) is None:
+            raise TypeError(f"{query.model._meta.label} has no {self.word}.")
+        return type(self).method(counter).resolve_expression(query, *args, **kwargs)
 
 
-class AvailableStock(_Available):
+class AvailableStock(_ForEachRow):
     """``available_stock()`` for each row of a queryset."""
 
-    attribute = "_stock"
+    word = "stock"
+    method = CounterColumn.available
 
 
-class AvailableBalance(_Available):
+class AvailableBalance(AvailableStock):
     """``available_balance()`` for each row of a queryset."""
 
-    attribute = "_balance"
+    word = "balance"
+
+
+class ReservedStock(_ForEachRow):
+    """``reserved_stock()`` for each row of a queryset."""
+
+    word = "stock"
+    method = CounterColumn.reserved
+
+
+class ReservedFunds(ReservedStock):
+    """``reserved_funds()`` for each row of a queryset."""
+
+    word = "balance"

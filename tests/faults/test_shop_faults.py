@@ -18,9 +18,9 @@ from django_distlock import (
     LockError,
     ReservationEnded,
 )
+from django_distlock.management.commands.distlock_audit import audit
 from django_distlock.models import Reservation
-from django_distlock.models.counters import journal, writes
-from django_distlock.models.counters.column import all_counters
+from django_distlock.models.counters import all_counters, writes
 from django_distlock.models.tables.counters import ReservedAmount
 from tests.app.counter_models import Purse, Ware
 from tests.app.models import Entry
@@ -108,9 +108,7 @@ class ShopWorker(Worker):
             yield f"{left} amounts are reserved by nothing"
         for counter in all_counters():
             if counter.model in (Ware, Purse):
-                yield from (
-                    f"audit: {row}" for row in journal.audit(counter, "default")
-                )
+                yield from (f"audit: {row}" for row in audit(counter, "default"))
         orders = dict(Entry.objects.values_list("id", "kind"))
         sold = sum(int(kind.split()[1]) for kind in orders.values())
         units = Ware.objects.aggregate(n=Sum("stock"))["n"]

@@ -1,6 +1,7 @@
 """Conditions, keys, floors, transfers between many rows, and the signal."""
 
 import pickle
+import re
 from contextlib import nullcontext, suppress
 from datetime import date
 from decimal import Decimal
@@ -487,8 +488,10 @@ def test_a_template_cannot_change_anything(database):
             n for n in vars(mixin) if n[0] != "_" and callable(getattr(mixin, n))
         ]
         for name in set(methods) - {"Meta"}:
-            reads = "available" in name or "entries" in name
-            assert getattr(getattr(mixin, name), "alters_data", False) != reads, name
+            reads = re.search("available|entries|reserved|reservations", name)
+            assert getattr(getattr(mixin, name), "alters_data", False) != bool(reads), (
+                name
+            )
 
 
 @on_each_database

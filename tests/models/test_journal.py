@@ -6,20 +6,18 @@ from io import StringIO
 from uuid import UUID
 
 import pytest
-from django.contrib.auth.models import Permission, User
 from django.core.management import CommandError, call_command
 from django.db import connection, connections, transaction
 from django.db.models import F, Sum
 from django.utils import timezone
 
 from django_distlock import InsufficientFunds, InsufficientStock
-from django_distlock.admin import counter_links
 from django_distlock.checks import check_counters
 from django_distlock.models import JournalEntry, Reservation
 from django_distlock.models.tables.counters import UsedKey
 from tests.app.counter_models import Bin, Purse, StockRecord, Ticket, Ware
 from tests.app.models import Item
-from tests.support.counters import audit, expire, state, stored
+from tests.support.counters import audit, expire, stored
 from tests.support.locks import together
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -208,57 +206,12 @@ def test_a_field_too_wide_for_mysqls_records_is_reported(database, monkeypatch):
     assert warnings() == ["distlock.W016"] * (database == "mysql")
 
 
-RESERVATIONS = "/admin/django_distlock/reservation/"
-ENTRIES = "/admin/django_distlock/journalentry/"
-
-
-def allow(client, *permissions):
-    user, _ = User.objects.get_or_create(username="staff", is_staff=True)
-    user.user_permissions.set(Permission.objects.filter(codename__in=permissions))
-    client.force_login(user)
-
-
-def test_the_admin_shows_a_rows_records_and_cancels_with_permission(client):
-    ware, other = Ware.objects.create(stock=9), Ware.objects.create(stock=9)
-    held = ware.reserve_stock(2, key="cart 1", note="<b>Ann</b>")
-    (sold := ware.reserve_stock(3)).confirm()
-    expire(other.reserve_stock(4))
-    cancel = {"action": "cancel", "_selected_action": [held.pk, sold.pk]}
-    allow(client)
-    assert [client.get(url).status_code for url in (RESERVATIONS, ENTRIES)] == [403] * 2
-
-    allow(client, "view_reservation", "view_journalentry")
-    page = client.get(RESERVATIONS).text
-    assert f"2 of Ware {ware.pk}" in page
-    assert "&lt;b&gt;Ann" in page
-    assert "past its deadline" in page
-    links = counter_links(ware).replace("&amp;", "&").split('"')[1::2]
-    shown = [client.get(link).context["cl"].result_count for link in links]
-    assert shown == [2, 3]
-    assert list(client.get(RESERVATIONS, {"q": "cart 1"}).context["cl"].queryset) == [
-        held
-    ]
-    client.post(RESERVATIONS, cancel)
-    assert state(held) == "held"
-
-    allow(client, "view_reservation", "cancel_reservation")
-    assert "Cancelled 1 " in client.post(RESERVATIONS, cancel, follow=True).text
-    assert (state(held), state(sold), stored(ware)) == ("cancelled", "confirmed", [6])
-    assert ware.stock_entries().last().note == "Cancelled by staff"
-
-    User.objects.update(is_superuser=True)
-    for url, pk in (RESERVATIONS, held.pk), (ENTRIES, ware.stock_entries()[0].pk):
-        assert client.get(f"{url}{pk}/change/").status_code == 200
-        for action in f"{pk}/change/", f"{pk}/delete/", "add/":
-            assert client.post(url + action).status_code == 403
-
-
 def test_what_is_stored_keeps_its_spelling():
     """Were any of this to change, keys would be used twice, and amounts lost."""
     purse = Purse.objects.create(pk=UUID(int=255), balance=9)
     purse.reserve_funds("2.50", key="cart:42")
     Bin.objects.create(warehouse="a,b%", number=7).add_stock(10, key="é")
-    assert list(UsedKey.objects.order_by("pk").values_list()) == [
+    assert list(UsedKey.objects.order_by("pk").values_list("id", "fingerprint")) == [
         ("dc74b9c8e772848f63ebbd243228ec61", "9c4ee73f41100a8afba182b6102ebe43"),
         ("fc9e77b4e24a2055238ffa98d8ffd921", "22af30b734aa20fd5c84b96be01df116"),
     ]

@@ -544,7 +544,10 @@ def test_a_commit_whose_reply_is_lost_can_be_sent_again(store, step):
     )[step]
     with Proxy(store.database["PORT"]) as proxy:
         store.configure({"PORT": proxy.port})
-        proxy.drop_reply_to(b"\x03COMMIT" if connection.vendor == "mysql" else alone)
+        if connection.vendor == "mysql":  # On MariaDB, the first is one as well.
+            block = connection.mysql_is_mariadb and step == 0
+            alone = b"BEGIN NOT ATOMIC" if block else b"\x03COMMIT"
+        proxy.drop_reply_to(alone)
         with pytest.raises(Error):
             call()
         store.configure()

@@ -21,21 +21,24 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, Q
 from django.utils.functional import Promise
 
-from django_distlock.exceptions import Shortage
+from django_distlock.compat.querysets import compile_on_own_table
+from django_distlock.exceptions import ReservationEnded, Shortage
 from django_distlock.models.amounts import EXACT, Amount, negate, total
-from django_distlock.models.counters.column import CounterColumn, database_of
-from django_distlock.models.counters.ledger import HELD, MAX_NAMED, reservation_model
+from django_distlock.models.counters import HELD, Reservation
+from django_distlock.models.counters.column import SQL, CounterColumn, database_of
+from django_distlock.models.counters.ledger import MAX_NAMED
+from django_distlock.models.rows.loaded import restore_on_rollback
 from django_distlock.models.tables.counters import MAX_TEXT, to_datetime
 from django_distlock.utils.durations import Duration, to_period
 from django_distlock.utils.keys import digest
 
-Kind = Literal["add", "take", "transfer", "reserve"]
+Kind = Literal["add", "take", "transfer", "reserve", "set"]
 
-KEY_COLUMNS = "id", "fingerprint"
-RESERVED_COLUMNS = "counter", "object_id", "amount", "reservation_id", "expires"
-DEFAULT_TTL = "15m"
 #: A century, in seconds. A ``datetime`` cannot be much further off.
 LONGEST_TTL = 100 * 366 * 86400
+#: The attributes of a reservation that a rollback puts back.
+CHANGING = "id", "state", "reserved", "outcome", "expires", "ended"
+TIMES = "created", "expires", "ended"
 
 
 class ChangeOptions(TypedDict, total=False):
@@ -47,12 +50,26 @@ class ChangeOptions(TypedDict, total=False):
     key: str | int | UUID | None
     #: For the journal.
     note: str
+    #: The database, if it is not the one that routers choose.
+    using: str | None
+
+
+class ReserveOptions(ChangeOptions, total=False):
+    #: How long it holds: 15 minutes by default, and for good with ``None``.
+    ttl: Duration | None
+
+
+class SetOptions(ChangeOptions, total=False):
+    #: Whether to cancel the newest reservations, if not all of them fit.
+    cancel: bool
 
 
 class Outcome(NamedTuple):
     #: Each row's value afterwards.
     values: Mapping[Any, Amount]
     reservation: Any = None
+    #: False for a repeat.
+    acted: bool = True
 
 
 @dataclass
@@ -63,6 +80,7 @@ class Change:
     connection: BaseDatabaseWrapper
     kind: Kind
     #: What to add to each row, by primary key. What is taken is negative.
+    #: For "set", what each row is to have on hand.
     amounts: Mapping[Any, Amount]
     #: What all rows must hold, if the caller's amounts said.
     currency: str | None = None
@@ -71,6 +89,8 @@ class Change:
     note: str = ""
     #: For a reservation, what ``clean_ttl()`` returns.
     ttl: int | None = None
+    #: For "set", whether to cancel reservations that do not fit.
+    cancel: bool = False
 
     @property
     def using(self) -> str:
@@ -81,14 +101,36 @@ class Change:
         return self.kind == "reserve"
 
     @cached_property
+    def own_test(self) -> SQL | None:
+        """The SQL of ``where``, if that reads only the row itself.
+
+        In an UPDATE, a join or a subquery would see what was there before a wait.
+        """
+        if not self.where or self.model._meta.concrete_model is not self.counter.model:
+            return None
+        return compile_on_own_table(self.model, self.where, self.connection)
+
+    def where_reads_counter(self) -> bool:
+        """Return whether ``where`` may depend on what has expired."""
+        if not self.where:
+            return False
+        if self.own_test is None:
+            return True
+        generated = [f for f in self.model._meta.concrete_fields if f.generated]
+        fields = self.counter.field, *generated
+        return any(field.column in self.own_test[0] for field in fields)
+
+    @cached_property
     def key_record(self) -> tuple[str, str]:
-        """The ``UsedKey`` of this change. Keys are stored, so this never changes."""
-        counter, kind = self.counter, "reserve" if self.reserve else "change"
-        what = f"{kind} {to_json(counter, self.amounts)}"
-        return (
-            digest(counter.model._meta.label_lower, self.key or "", b"key").hex(),
-            digest(counter.field.name, what, b"amounts").hex(),
-        )
+        """The ``id`` and the ``fingerprint`` of this change's ``UsedKey``."""
+        return self.key_record_under(self.counter.label)
+
+    def key_record_under(self, label: str) -> tuple[str, str]:
+        """Return it for any name of the counter. This is stored: never change it."""
+        kind = self.kind if self.kind in ("reserve", "set") else "change"
+        what = f"{kind} {to_json(self.counter, self.amounts)}"
+        field = label.rpartition(".")[2]
+        return key_id(label, self.key or ""), digest(field, what, b"amounts").hex()
 
     def insufficient(self, shortages: list[Shortage]) -> Exception:
         label = self.model._meta.label
@@ -99,21 +141,54 @@ class Change:
         )
         return self.counter.error(f"{facts}.", model=label, shortages=shortages)
 
-    def reservation_fields(self) -> dict[str, Any]:
+    def taken(self) -> dict[Any, Amount]:
+        return {pk: negate(amount) for pk, amount in self.amounts.items()}
+
+    def reservation_columns(self) -> dict[str, Any]:
         """Return those columns of a new reservation that the caller decides."""
-        taken = {pk: negate(amount) for pk, amount in self.amounts.items()}
         return {
             "counter": self.counter.label,
             "key": self.key,
             "note": self.note,
             "state": HELD,
-            "reserved": to_json(self.counter, taken),
+            "reserved": to_json(self.counter, self.taken()),
             "outcome": "",
         }
 
-    def new_reservation(self, columns: dict[str, Any]) -> Any:
-        times = {name: to_datetime(columns[name]) for name in ("created", "expires")}
-        return reservation_model().just_inserted(self.using, columns | times)
+    def new_reservation(self, columns: dict[str, Any]) -> Reservation:
+        """Return the instance for a reservation that has just been inserted."""
+        # It has no id until remember() has noted that. After a rollback, SQLite gives
+        # the same id to someone else's reservation.
+        values = _with_datetimes(columns) | {"id": None, "ended": None}
+        names = [field.attname for field in Reservation._meta.concrete_fields]
+        made = Reservation.from_db(self.using, names, [values[name] for name in names])
+        remember(made, {"id": columns["id"]})
+        return made
+
+
+def remember(reservation: Reservation, columns: dict[str, Any]) -> None:
+    """Give an instance what is now stored, until a rollback."""
+    restore_on_rollback(reservation, reservation.database, CHANGING)
+    for name, value in _with_datetimes(columns).items():
+        setattr(reservation, name, value)
+
+
+def _with_datetimes(columns: dict[str, Any]) -> dict[str, Any]:
+    return columns | {n: to_datetime(columns[n]) for n in TIMES if n in columns}
+
+
+def already_ended(reservation: Reservation, attempt: str) -> ReservationEnded:
+    return ReservationEnded(
+        f"{reservation} is already {reservation.state}, so it cannot be {attempt}.",
+        pk=reservation.pk,
+        key=reservation.key,
+        state=reservation.state,
+    )
+
+
+def key_id(counter: str, key: str) -> str:
+    """Return the ``id`` of a ``UsedKey``. A model's counters share their keys."""
+    return digest(counter.rpartition(".")[0], key, b"key").hex()
 
 
 def read_change(
@@ -127,9 +202,14 @@ def read_change(
     where: Q | None = None,
     key: object = None,
     note: str = "",
+    cancel: bool = False,
 ) -> Change:
     """Read pairs of a row and an amount, and a caller's options."""
-    amounts, currency = counter.parse_many(given, signed=kind == "transfer")
+    amounts, currency = counter.parse_many(given, signed=kind in ("transfer", "set"))
+    if kind == "set" and len(amounts) < len(given):
+        raise ValueError("A row is named twice.")
+    if not isinstance(cancel, bool):
+        raise TypeError(f"cancel must be True or False, not {cancel!r}.")
     if kind in ("take", "reserve"):
         amounts = {pk: negate(amount) for pk, amount in amounts.items()}
     if kind == "transfer" and (excess := total(amounts.values())):
@@ -145,10 +225,11 @@ def read_change(
         kind,
         amounts,
         currency,
-        _clean_where(where),
+        clean_where(where),
         _clean_key(key),
         clean_note(note),
         clean_ttl(ttl),
+        cancel,
     )
 
 
@@ -174,7 +255,7 @@ def _storable(text: str, what: str) -> str:
     return text
 
 
-def _clean_where(where: Any) -> Q | None:
+def clean_where(where: Any) -> Q | None:
     if where is not None and getattr(where, "conditional", False) is not True:
         raise TypeError(f"where must be a Q object, not {where!r}.")
     return None if where is None else Q(where)

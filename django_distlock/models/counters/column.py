@@ -1,9 +1,9 @@
 """A counter is the column that ``StockMixin`` or ``BalanceMixin`` guards.
 
 ``CounterColumn`` knows one such column: its floor, its range, and how to read, lock and
-store its rows. Counters write their SQL by hand, because the ORM has no
-``UPDATE ... RETURNING`` and takes longer to build a statement than the server takes to
-run it. ``writes.py`` decides what is to be written.
+store its rows. Every change runs those two statements, so they are written by hand: the
+ORM takes longer to build one than the server takes to run it. ``writes.py`` decides
+what is to be written.
 """
 
 from __future__ import annotations
@@ -13,16 +13,14 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 from typing import Any, NamedTuple
 
-from django.apps import apps
-from django.db import models, router
+from django.db import connections, models, router
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Func, QuerySet, Subquery, Sum, Value
+from django.db.models import Func, Q, QuerySet, Subquery, Sum, Value
 from django.db.models.expressions import Combinable
 from django.db.models.functions import Cast, Coalesce, Round
 from django.db.models.lookups import GreaterThanOrEqual
 
 from django_distlock.compat.querysets import compile_on_own_table
-from django_distlock.db.raw import NOW
 from django_distlock.exceptions import Insufficient
 from django_distlock.models.amounts import (
     SQLITE_DIGITS,
@@ -32,9 +30,13 @@ from django_distlock.models.amounts import (
     negate,
     to_amount,
 )
+from django_distlock.models.counters import all_counters as all_counters
+from django_distlock.models.counters import counter_databases as counter_databases
+from django_distlock.models.counters import counter_named as counter_named
+from django_distlock.models.counters import counters_of as counters_of
 from django_distlock.models.counters.primary_keys import PrimaryKey
 from django_distlock.models.tables import Clock
-from django_distlock.models.tables.counters import ReservedAmount, named_field
+from django_distlock.models.tables.counters import ReservedAmount
 from django_distlock.utils import batches
 
 #: The least that a counter may hold: a number, an expression on its row, or no limit.
@@ -46,14 +48,34 @@ SQL = tuple[str, Sequence[Any]]
 STATEMENT_TIME = Func(Clock(), template="(SELECT %(expressions)s)")
 
 
-def statement_time(connection: BaseDatabaseWrapper) -> str:
-    return f"(SELECT {NOW[connection.vendor]})"
-
-
 def lock_clause(connection: BaseDatabaseWrapper) -> str:
     if connection.features.has_select_for_no_key_update:
         return " FOR NO KEY UPDATE"  # It lets others add rows that refer to these.
     return " FOR UPDATE" if connection.features.has_select_for_update else ""
+
+
+def reads_from_snapshot(connection: BaseDatabaseWrapper) -> bool:
+    """Return whether a plain read may show less than a lock has waited for.
+
+    PostgreSQL refuses the lock instead, and SQLite has one writer at a time.
+    """
+    if connection.vendor != "mysql":
+        return False
+    level = connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+    return str(level).lower() != "read committed"
+
+
+def latest(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """Return rows as last committed. Only a lock sees past a snapshot."""
+    if reads_from_snapshot(connections[rows.db]):
+        return rows.select_for_update()
+    return rows
+
+
+def live(using: str | None = None) -> QuerySet[ReservedAmount]:
+    """Return the reserved amounts that have not expired."""
+    in_time = Q(expires=None) | Q(expires__gt=STATEMENT_TIME)
+    return ReservedAmount.objects.using(using).filter(in_time)
 
 
 def overdue(using: str | None = None) -> QuerySet[ReservedAmount]:
@@ -100,6 +122,8 @@ class CounterColumn:
         self.error = error
         self.floor: Any = floor
         self.floor_varies = not isinstance(floor, Amount | None)
+        #: The names of the fields that a computed floor reads.
+        self.floor_fields = Q(floor).referenced_base_fields if self.floor_varies else ()
         self.journal = journal
         self.pk = PrimaryKey(self.model)
         #: The field in which django-money keeps the currency, if this is its field.
@@ -118,12 +142,14 @@ class CounterColumn:
 
         Return the amounts by primary key, and their currency if they name one.
         """
-        amounts, currency = dict[Any, Amount](), None
+        amounts: dict[Any, Amount] = {}
+        currency = None
         for row, value in given.items() if isinstance(given, Mapping) else given:
             if self.currency and hasattr(value, "currency"):
                 if currency not in (None, str(value.currency)):
                     raise ValueError(f"Cannot mix {currency} and {value.currency}.")
-                value, currency = value.amount, str(value.currency)
+                currency = str(value.currency)
+                value = value.amount
             amount = to_amount(value, self.field, signed=signed)
             pk = self.pk.of(row)
             amounts[pk] = add(amounts[pk], amount) if pk in amounts else amount
@@ -132,6 +158,12 @@ class CounterColumn:
     def rows(self, using: str) -> QuerySet[Any]:
         """Return all rows, whatever the model's managers would hide."""
         return QuerySet(self.model, using=using)
+
+    def records(self, table: QuerySet[Any], pks: Iterable[Any]) -> list[QuerySet[Any]]:
+        """Return some rows' records in one of the app's tables, in batches."""
+        object_ids = list(map(self.pk.to_object_id, pks))
+        ours = table.filter(counter=self.label)
+        return [ours.filter(object_id__in=batch) for batch in batches(object_ids)]
 
     def read(
         self,
@@ -142,11 +174,14 @@ class CounterColumn:
         lock: bool = False,
     ) -> dict[Any, RowState]:
         """Read the rows that exist. Locks are taken in primary-key order."""
-        sql, (asked, asked_params) = self.sql(connection), question or ("1", ())
-        clause = lock and lock_clause(connection)
-        ending = f" ORDER BY {sql.pk}{clause}" if clause else ""
-        # Locks need one statement: only the database knows the order of text keys.
-        groups = [list(pks)] if ending and pks else batches(list(pks))
+        sql = self.sql(connection)
+        asked, asked_params = question or ("1", ())
+        ending = ""
+        groups = batches(list(pks))
+        if lock and pks and lock_clause(connection):
+            ending = f" ORDER BY {sql.pk}{lock_clause(connection)}"
+            # Locks need one statement: only the database knows the order of text keys.
+            groups = [list(pks)]
         rows: list[Any] = []
         with connection.cursor() as cursor:
             for group in groups:
@@ -188,10 +223,13 @@ class CounterColumn:
         """Return SQL that has another value in each of some rows."""
         if len(distinct := set(values.values())) == 1:
             return "%s", list(distinct)
-        columns, key = self.sql(connection).pk, self.pk.placeholder
-        subject, case = f" {columns}", f" WHEN {key} THEN %s"
+        columns = self.sql(connection).pk
         if self.pk.composite:
-            subject, case = "", f" WHEN ({columns}) = {key} THEN %s"
+            subject = ""
+            case = f" WHEN ({columns}) = {self.pk.placeholder} THEN %s"
+        else:
+            subject = f" {columns}"
+            case = " WHEN %s THEN %s"
         params = [
             param
             for pk, value in values.items()
@@ -210,15 +248,16 @@ class CounterColumn:
     def sql(self, connection: BaseDatabaseWrapper) -> Fragments:
         if connection.vendor not in self._fragments:
             quote = connection.ops.quote_name
-            column, floor = quote(self.field.column), None
-            pk, largest = self.pk.columns(connection), self._largest(connection)
+            column = quote(self.field.column)
+            largest = self._largest(connection)
+            floor = None
             if self.floor_varies:
                 floor = compile_on_own_table(self.model, self.floor, connection)
             self._fragments[connection.vendor] = Fragments(
                 table=quote(self.model._meta.db_table),
                 column=column,
                 value=f"COALESCE({column}, 0)" if self.field.null else column,
-                pk=pk,
+                pk=self.pk.columns(connection),
                 currency=quote(self.currency.column) if self.currency else "''",
                 floor=floor or ("NULL", ()),
                 least=self.floor if isinstance(self.floor, Amount) else negate(largest),
@@ -253,6 +292,15 @@ class CounterColumn:
             floor = self.floor if self.floor_varies else Value(self.floor)
             free = self._typed(free) - self._or_zero(floor)
         return self._rounded(free)
+
+    def reserved(self) -> Any:
+        """Return an expression for how much of each row is reserved, and in time."""
+        return self.sum_for_outer_row(live())
+
+    def on_hand(self) -> Any:
+        """Return an expression for how much of each row is unsold, reserved or not."""
+        off = self.sum_for_outer_row(ReservedAmount.objects.all())
+        return self._rounded(self._typed(count_of(self.field)) + off)
 
     def _typed(self, expression: Any) -> Any:
         kind: Any = models.BigIntegerField()
@@ -298,52 +346,3 @@ def database_of(rows: Iterable[Any], expected: str | None = None) -> str | None:
             if alias != (expected := expected or alias):
                 raise ValueError("Cannot change rows between two databases.")
     return expected
-
-
-def counters_of(model: type[models.Model]) -> dict[Any, CounterColumn]:
-    """Return a model's counters by their fields, those that it inherits included."""
-    return getattr(model._meta, "distlock_counters", {})
-
-
-def counter_named(label: str) -> CounterColumn | None:
-    """Return the counter that the app's tables call so, unless it is gone."""
-    field = named_field(label)
-    return field and counters_of(field.model).get(field)
-
-
-def all_counters() -> list[CounterColumn]:
-    return [
-        counter
-        for model in apps.get_models()
-        for counter in counters_of(model).values()
-        if counter.model is model
-    ]
-
-
-def counter_databases() -> list[str]:
-    """Return the aliases of the databases that routers write any counter to."""
-    return sorted({router.db_for_write(counter.model) for counter in all_counters()})
-
-
-def insert(
-    connection: BaseDatabaseWrapper,
-    model: type[models.Model],
-    columns: Sequence[str],
-    rows: Sequence[Sequence[Any]],
-) -> None:
-    """Insert into one of the app's tables, far faster than ``bulk_create()``."""
-    marks = f"({', '.join(['%s'] * len(columns))})"
-    with connection.cursor() as cursor:
-        for batch in batches(rows):
-            cursor.execute(
-                f"INSERT {into(connection, model, columns)}"
-                f" VALUES {', '.join([marks] * len(batch))}",
-                [value for row in batch for value in row],
-            )
-
-
-def into(
-    connection: BaseDatabaseWrapper, model: type[models.Model], columns: Iterable[str]
-) -> str:
-    names = ", ".join(map(connection.ops.quote_name, columns))
-    return f"INTO {model._meta.db_table} ({names})"

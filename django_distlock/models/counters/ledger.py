@@ -4,127 +4,67 @@ Whatever adds to several rows, or ends a reservation, goes through it. They cann
 deadlock with each other, because all of them take locks in this order:
 
 1. the counter's rows, by primary key;
-2. the change's key, or the reservation that is being ended;
-3. that reservation's reserved amounts.
+2. the change's key, or the reservations that it changes or ends, by id;
+3. each of those reservations' shares.
 
 Taking back what has expired is the exception, and so it never waits: it passes over
-whatever someone else has locked. That can only be a confirmation or an extension that
-began in time, since everyone else who wants a row's amounts must first lock the row.
+whatever someone else has locked. That can only be a call on the reservation that began
+in time, since everyone else who wants a row's shares must first lock the row.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cached_property
 from typing import Any
 
-from django.apps import AppConfig, apps
-from django.db import connections, router
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import connections
 from django.db.models import QuerySet, Sum
-from django.db.models.signals import post_migrate
-from django.dispatch import receiver
 
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.transactions import writing
 from django_distlock.models.amounts import Amount, add, from_database, subtract
-from django_distlock.models.counters import journal
+from django_distlock.models.counters import (
+    HELD,
+    Reservation,
+    counter_named,
+    journal,
+    records,
+)
 from django_distlock.models.counters.column import (
-    SQL,
     STATEMENT_TIME,
     CounterColumn,
-    all_counters,
-    counter_named,
-    lock_clause,
     overdue,
 )
-from django_distlock.models.counters.journal import Movement
+from django_distlock.models.counters.journal import Cause, Movement
+from django_distlock.models.counters.records import LockedReservation, Share
 from django_distlock.models.tables.counters import (
-    JournalEntry,
+    DELETED,
     ReservedAmount,
-    UsedKey,
     has_reservations,
 )
 from django_distlock.utils import batches, logger
 
-HELD, CONFIRMED, CANCELLED, EXPIRED = "held", "confirmed", "cancelled", "expired"
 #: The most rows that an error message names.
 MAX_NAMED = 5
-#: How many expired amounts a change takes back at first, and then at each step.
-FIRST_BATCH, BATCH = 50, 1000
+#: How many expired shares a change takes back at first, and then at each step.
+FIRST_BATCH = 50
+BATCH = 1000
 
 
-@cache
-def reservation_model() -> Any:
-    """Return ``Reservation``, whose methods need this module."""
-    return apps.get_model("django_distlock", "Reservation")
-
-
-@receiver(post_migrate)
-def _create_missing_tables(app_config: AppConfig, using: str, **kwargs: Any) -> None:
-    """Give the tables to a database that gets its first counter after our migration."""
-    if app_config.label != "django_distlock" or has_reservations(using):
-        return
-    try:
-        kwargs["apps"].get_model("django_distlock", "Reservation")
-    except LookupError:  # That migration is yet to run.
-        return
-    if any(router.allow_migrate_model(using, each.model) for each in all_counters()):
-        with connections[using].schema_editor() as editor:
-            for model in UsedKey, JournalEntry, reservation_model(), ReservedAmount:
-                editor.create_model(model)
-
-
-def locked(rows: QuerySet[Any], *, wait: bool = True) -> QuerySet[Any]:
-    """Lock rows. Without ``wait``, leave out those that someone else has locked."""
-    features = connections[rows.db].features
-    return rows.select_for_update(
-        skip_locked=not wait and features.has_select_for_update_skip_locked,
-        no_key=features.has_select_for_no_key_update,
-    )
-
-
-def mark_expired(reservations: QuerySet[Any]) -> int:
-    """End those of some reservations that are overdue, and that nobody has locked."""
-    # The state is tested here, to keep the database off its index. PostgreSQL might
-    # walk all that are held, and on MySQL a lock taken through it can deadlock.
-    late = locked(reservations.filter(expires__lte=STATEMENT_TIME), wait=False)
-    ending = [pk for pk, state in late.values_list("pk", "state") if state == HELD]
-    return reservations.filter(pk__in=ending).update(state=EXPIRED)
-
-
-def lock_amounts(
-    connection: BaseDatabaseWrapper, reservation: int, size: int
-) -> list[ReservedAmount]:
-    """Lock what is left of a reservation that was made with ``size`` amounts."""
-    source = f"FROM {ReservedAmount._meta.db_table} WHERE"
-    chosen, params = "reservation_id = %s", [reservation]
-    with connection.cursor() as cursor:
-        if connection.vendor == "mysql":
-            # It would wait with this index's entries locked, and deadlock with a sale
-            # that is deleting them. So lock by id, if the snapshot shows them all.
-            cursor.execute(f"SELECT id {source} {chosen}", params)
-            if len(ids := [pk for (pk,) in cursor.fetchall()]) == size:
-                chosen, params = f"id IN ({', '.join(['%s'] * size)})", ids
-        cursor.execute(
-            f"SELECT id, reservation_id, counter, object_id, amount {source} {chosen}"
-            f"{lock_clause(connection)}",
-            params,
-        )
-        return [ReservedAmount(*values) for values in cursor.fetchall()]
+def no_such_rows(model: Any, pks: list[Any]) -> Any:
+    return model.DoesNotExist(f"There is no {model._meta.label} {pks[:MAX_NAMED]}.")
 
 
 @contextmanager
 def locking(
-    counter: CounterColumn,
-    using: str,
-    pks: Collection[Any],
-    question: SQL | None = None,
+    counter: CounterColumn, using: str, pks: Collection[Any]
 ) -> Iterator[LockedRows]:
     """Lock some rows. Store what was added to them, unless the block raises."""
-    with writing(using, counter.model._meta.label):
-        rows = LockedRows(counter, using, pks, question)
+    with writing(using, counter.model._meta.label), fresh_reads():
+        rows = LockedRows(counter, using, pks)
         yield rows
         rows.save()
 
@@ -133,23 +73,31 @@ class LockedRows:
     """Collects what is added to some locked rows, to store it in one statement."""
 
     def __init__(
-        self,
-        counter: CounterColumn,
-        using: str,
-        pks: Collection[Any],
-        question: SQL | None,
+        self, counter: CounterColumn, using: str, pks: Collection[Any]
     ) -> None:
-        self.counter, self.using = counter, using
+        self.counter = counter
+        self.using = using
         self.connection = connections[using]
+        #: The keys that were asked for, whether or not their rows exist.
+        self.asked = set(pks)
         #: The rows that exist, as they were when they were locked.
-        self.found = counter.read(self.connection, pks, question, lock=True)
+        self.found = counter.read(self.connection, pks, lock=True) if pks else {}
         self.values = {pk: row.value for pk, row in self.found.items()}
         self.movements: list[Movement] = []
 
+    @cached_property
+    def now(self) -> int:
+        """The clock, read after the wait for the rows."""
+        return records.now(self.connection)
+
+    def lock_reservation(self, pk: int, giving_back: bool = False) -> LockedReservation:
+        stored = LockedReservation(self.connection, pk, giving_back)
+        self.now = stored.now
+        return stored
+
     def require(self, pks: Iterable[Any], model: Any) -> None:
         if missing := [pk for pk in pks if pk not in self.found]:
-            label = model._meta.label
-            raise model.DoesNotExist(f"There is no {label} {missing[:MAX_NAMED]}.")
+            raise no_such_rows(model, missing)
 
     def require_one_currency(self, pks: Iterable[Any], currency: str | None) -> None:
         """Refuse rows that hold another currency than this, or than each other."""
@@ -161,18 +109,31 @@ class LockedRows:
                     f" take part in a change in {currency}."
                 )
 
-    def add(self, pk: Any, amount: Amount, key: str | None, note: str) -> None:
+    def add(self, pk: Any, amount: Amount, cause: Cause) -> None:
         if amount:
             self.values[pk] = add(self.values[pk], amount)
-            self.movements.append(Movement(pk, amount, self.values[pk], key, note))
+            self.movements.append(Movement(pk, amount, self.values[pk], cause))
+
+    def note(self, pks: Sequence[Any], cause: Cause) -> None:
+        """Keep a caller's note for rows that do not change, and need not be locked."""
+        if not self.counter.journal:
+            return
+        others = self.counter.read(self.connection, set(pks) - self.asked)
+        values = self.values | {pk: row.value for pk, row in others.items()}
+        self.movements += [
+            Movement(pk, 0, values[pk], cause) for pk in pks if pk in values
+        ]
 
     def free(self, pk: Any) -> Amount:
         """Return how much can be taken from a row that has a floor."""
         return subtract(self.values[pk], self.found[pk].floor or 0)
 
     def save(self) -> None:
+        if not self.movements:
+            return
         counter = self.counter
-        changed = {movement.pk: movement.value for movement in self.movements}
+        moved = [movement for movement in self.movements if movement.amount]
+        changed = {movement.pk: movement.value for movement in moved}
         largest = counter.sql(self.connection).largest
         for pk, value in changed.items():
             if value > largest or add(value, largest) < 0:
@@ -181,105 +142,141 @@ class LockedRows:
                     f" cannot pass {'-' if value < 0 else ''}{largest}."
                 )
         counter.store(self.connection, changed)
-        journal.write_entries(counter, self.connection, self.movements)
-        journal.announce(counter, self.using, self.movements)
+        if counter.journal:
+            journal.write_entries(counter, self.connection, self.movements, self.now)
+        journal.announce(counter, self.using, moved)
+        self.movements = []
 
-    def overdue(self, pks: Iterable[Any]) -> QuerySet[ReservedAmount]:
-        names = list(map(self.counter.pk.to_object_id, pks))
-        expired = overdue(self.using)
-        return expired.filter(counter=self.counter.label, object_id__in=names)
+    def pk_of(self, share: Share) -> Any:
+        return self.counter.pk.from_object_id(share.object_id)
 
-    def any_overdue(self, pks: Sequence[Any]) -> bool:
-        return has_reservations(self.using) and any(
-            self.overdue(batch).exists() for batch in batches(pks)
-        )
+    def amount_of(self, share: Share) -> Amount:
+        return from_database(share.amount, self.counter.field)
+
+    def owns(self, share: Share) -> bool:
+        """Return whether a share is of one of these rows, and not of a deleted one."""
+        return share.counter == self.counter.label and self.pk_of(share) in self.found
+
+    def release(
+        self, stored: LockedReservation, note: str, less: Mapping[Any, Amount] = {}
+    ) -> None:
+        """Give back an ending reservation's shares, ``less`` what was sold."""
+        cause = Cause("release", stored.key, note, stored.pk)
+        settled = []
+        for share in stored.shares:
+            pk = self.pk_of(share)
+            rest = subtract(self.amount_of(share), less.get(pk, 0))
+            if rest and pk not in self.asked:
+                # This row has only just joined, and locking it now could deadlock.
+                # As an expired share, the rest is free for whoever wants it.
+                records.update(
+                    self.connection, ReservedAmount, [share.id], amount=rest, expires=0
+                )
+                continue
+            if self.owns(share):
+                self.add(pk, rest, cause)
+            settled.append(share)
+        records.delete_shares(self.connection, settled)
 
     def make_room(self, pk: Any, wanted: Amount) -> Amount:
         """Take back what has expired until a row has enough. Return what it has.
 
         It takes little more than it needs, so that a backlog does not stall a sale.
         """
-        expired = self.overdue([pk])
-        next_ones = locked(expired.order_by("expires"), wait=False)
-        self.take_back(taken := list(next_ones[:FIRST_BATCH]))
-        if self.free(pk) < wanted and len(taken) == FIRST_BATCH:
-            rest = expired.aggregate(total=Sum("amount"))["total"]
-            at_most = add(self.free(pk), from_database(rest, self.counter.field))
-            if at_most < wanted:  # The refusal would only roll the work back.
-                return at_most
-            while self.free(pk) < wanted and (taken := list(next_ones[:BATCH])):
-                self.take_back(taken)
+        (expired,) = self._expired([pk])
+        ids = expired.order_by("expires").values_list("pk", flat=True)
+        first = list(ids[:FIRST_BATCH])
+        self.take_back(first)
+        if self.free(pk) >= wanted or len(first) < FIRST_BATCH:
+            return self.free(pk)
+        rest = expired.aggregate(total=Sum("amount"))["total"]
+        at_most = add(self.free(pk), from_database(rest, self.counter.field))
+        if at_most < wanted:  # The refusal would only roll the work back.
+            return at_most
+        for batch in batches(list(ids), BATCH):
+            self.take_back(batch)
+            if self.free(pk) >= wanted:
+                break
         return self.free(pk)
 
-    def take_back(self, expired: Sequence[ReservedAmount]) -> int:
-        """Return locked, expired amounts to their rows, and end their reservations.
+    def _expired(self, pks: Iterable[Any]) -> list[QuerySet[ReservedAmount]]:
+        if not has_reservations(self.using):
+            return []
+        return self.counter.records(overdue(self.using), pks)
 
-        Return how many reservations that has ended.
-        """
-        if not expired:
-            return 0
-        pks = {each.reservation_id for each in expired}
-        theirs = reservation_model().objects.using(self.using).filter(pk__in=pks)
-        keys = dict(theirs.values_list("pk", "key")) if self.counter.journal else {}
-        for each in expired:
-            note = f"Reservation {each.reservation_id} expired"
-            self.give_back(each, keys.get(each.reservation_id), note)
-        self.delete(expired)
-        return mark_expired(theirs)
+    def any_expired(self, pks: Iterable[Any]) -> bool:
+        return any(expired.exists() for expired in self._expired(pks))
 
-    def give_back(
-        self, reserved: ReservedAmount, key: str | None, note: str, less: Amount = 0
-    ) -> None:
-        """Add a reserved amount to its row, unless that has been deleted."""
-        pk = self.counter.pk.from_object_id(reserved.object_id)
-        if pk in self.found and reserved.counter == self.counter.label:
-            amount = from_database(reserved.amount, self.counter.field)
-            self.add(pk, subtract(amount, less), key, note)
+    def take_back_all(self, pks: Iterable[Any]) -> None:
+        for expired in self._expired(pks):
+            for ids in batches(list(expired.values_list("pk", flat=True)), BATCH):
+                self.take_back(ids)
 
-    def delete(self, reserved: Sequence[ReservedAmount]) -> None:
-        # By hand and by key: under REPEATABLE READ the ORM might first look for them
-        # in an old snapshot, and MySQL would lock the gaps of any other index.
-        with self.connection.cursor() as cursor:
-            for batch in batches([each.pk for each in reserved]):
-                cursor.execute(
-                    f"DELETE FROM {ReservedAmount._meta.db_table}"
-                    f" WHERE id IN ({', '.join(['%s'] * len(batch))})",
-                    batch,
-                )
+    def take_back(self, ids: Sequence[int]) -> int:
+        """Return expired shares to their rows. Return how many reservations ended."""
+        shares = records.lock_expired_shares(self.connection, ids)
+        pks = list({share.reservation_id for share in shares})
+        keys = {}
+        if self.counter.journal and pks:
+            theirs = Reservation.objects.using(self.using).filter(pk__in=pks)
+            keys = dict(theirs.values_list("pk", "key"))
+        for share in filter(self.owns, shares):
+            owner = share.reservation_id
+            note = f"Reservation {owner} expired"
+            cause = Cause("release", keys.get(owner), note, owner)
+            self.add(self.pk_of(share), self.amount_of(share), cause)
+        records.delete_shares(self.connection, shares)
+        return records.mark_expired(self.connection, pks)
 
 
+def take_back_expired(counter: CounterColumn, using: str, pks: Iterable[Any]) -> None:
+    """Call it before a write that may raise these rows' floors."""
+    if has_reservations(using):
+        for expired in counter.records(overdue(using), pks):
+            give_back(expired)
+
+
+@fresh_reads()
 def sweep(using: str) -> int:
     """Give back all that has expired in one database. Return how many that ended."""
     if not has_reservations(using):
         return 0
-    ended, after = 0, 0
-    expired = overdue(using).order_by("pk")
-    while batch := list(expired.filter(pk__gt=after)[:BATCH]):
-        after, by_counter = batch[-1].pk, defaultdict(list)
-        for reserved in batch:
-            by_counter[reserved.counter.removesuffix(journal.DELETED)].append(reserved)
-        for label, amounts in by_counter.items():
-            if counter := counter_named(label):
-                ended += _sweep_amounts(counter, using, amounts)
+    ended = give_back(overdue(using))
     # A sale does not wait to mark a reservation that someone else has locked.
-    reservations = reservation_model().objects.using(using)
-    late = reservations.filter(state=HELD, expires__lte=STATEMENT_TIME)
-    for pks in batches(list(late.values_list("pk", flat=True))):
+    held = Reservation.objects.using(using).filter(state=HELD)
+    late = held.filter(expires__lte=STATEMENT_TIME).values_list("pk", flat=True)
+    for pks in batches(list(late)):
         with writing(using, "the reservations"):
-            ended += mark_expired(reservations.filter(pk__in=pks))
+            ended += records.mark_expired(connections[using], pks)
     return ended
 
 
-def _sweep_amounts(
-    counter: CounterColumn, using: str, amounts: list[ReservedAmount]
+@fresh_reads()
+def give_back(expired: QuerySet[ReservedAmount]) -> int:
+    """Return expired shares of any counters. Return how many reservations ended."""
+    shares = expired.order_by("pk").values_list("pk", "counter", "object_id")
+    ended = 0
+    batch = list(shares[:BATCH])
+    while batch:
+        by_counter = defaultdict(list)
+        for pk, label, object_id in batch:
+            by_counter[label.removesuffix(DELETED)].append((pk, object_id))
+        for label, found in by_counter.items():
+            if counter := counter_named(label):
+                ended += _give_back_batch(counter, expired.db, found)
+        batch = list(shares.filter(pk__gt=batch[-1][0])[:BATCH])
+    return ended
+
+
+def _give_back_batch(
+    counter: CounterColumn, using: str, shares: list[tuple[int, str]]
 ) -> int:
-    pks = {counter.pk.from_object_id(each.object_id) for each in amounts}
-    expired = overdue(using).filter(pk__in=[each.pk for each in amounts])
+    pks = {counter.pk.from_object_id(object_id) for _id, object_id in shares}
     try:
         with locking(counter, using, pks) as rows:
-            return rows.take_back(list(locked(expired, wait=False)))
+            return rows.take_back([pk for pk, _object_id in shares])
     except ValueError as error:  # A row is too full, which must not hold up the rest.
-        if len(amounts) > 1:
-            return sum(_sweep_amounts(counter, using, [each]) for each in amounts)
+        if len(shares) > 1:
+            return sum(_give_back_batch(counter, using, [each]) for each in shares)
         logger.warning("An expired reservation cannot be given back. %s", error)
         return 0

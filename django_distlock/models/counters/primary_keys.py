@@ -86,7 +86,8 @@ class PrimaryKey:
         """Return the keys of raw rows that begin with ``columns()``."""
         columns = []
         for index, field in enumerate(self.fields):
-            values, column = [row[index] for row in rows], field.cached_col
+            values = [row[index] for row in rows]
+            column = field.cached_col
             for convert in (
                 *connection.ops.get_db_converters(column),
                 *column.get_db_converters(connection),
@@ -108,15 +109,21 @@ class PrimaryKey:
 
     def is_outer_row(self, counter: str) -> Q:
         """Return a subquery's test that a record describes the outer query's row."""
-        ours, first = Q(counter=counter), self.fields[0]
-        if not self.composite and not isinstance(_target(first), PLAIN_TEXT):
-            # Dates and decimals have several spellings, so compare them as values.
-            kind = _target(first)
-            recorded = Cast(Case(When(ours, then=F("object_id"))), kind)
-            return ours & Q(Exact(recorded, Cast(OuterRef(first.attname), kind)))
+        ours = Q(counter=counter)
+        if object_id := self.object_id_in_sql(OuterRef):
+            return ours & Q(object_id=object_id)
+        # Dates and decimals have several spellings, so compare them as values.
+        kind = _target(self.fields[0])
+        recorded = Cast(Case(When(ours, then=F("object_id"))), kind)
+        return ours & Q(Exact(recorded, Cast(OuterRef(self.fields[0].attname), kind)))
+
+    def object_id_in_sql(self, refer: type[F] = F) -> ExactText | None:
+        """Return ``to_object_id()`` as an expression, if databases agree on it."""
+        if not self.composite and not isinstance(_target(self.fields[0]), PLAIN_TEXT):
+            return None
         parts: list[Any] = []
         for field in self.fields:
-            part: Any = Cast(OuterRef(field.attname), TEXT)
+            part: Any = Cast(refer(field.attname), TEXT)
             replacements = list(ESCAPES) if self.composite else []
             if isinstance(_target(field), models.UUIDField):
                 replacements = [("-", "")]
@@ -124,7 +131,7 @@ class PrimaryKey:
                 part = Replace(part, Value(old), Value(new), output_field=TEXT)
             parts += part, Value(",")
         text = Concat(*parts[:-1], output_field=TEXT) if self.composite else parts[0]
-        return ours & Q(object_id=ExactText(text))
+        return ExactText(text)
 
 
 def _target(field: Any) -> Any:

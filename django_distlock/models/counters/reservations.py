@@ -1,394 +1,291 @@
-"""``Reservation``: an amount that is off its rows until it is sold or given back.
+"""What the methods of ``Reservation`` do. ``writes.py`` makes reservations.
 
-``writes.py`` makes reservations. This module ends them, each exactly once: whoever
-would end one locks its row first. ``ledger.py`` has the order of all locks.
+Whoever would change or end one locks it first, and goes by what is stored, since the
+caller's instance may be out of date. ``ledger.py`` has the order of all locks.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from asgiref.sync import sync_to_async
-from django.db import connections, models, router
-from django.utils.translation import gettext_lazy as _
+from django.db import connections
+from django.db.models import QuerySet
 
-from django_distlock.db.raw import NOW, run_raw
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.transactions import writing
-from django_distlock.exceptions import ReservationEnded
-from django_distlock.models.amounts import (
-    Amount,
-    AmountLike,
-    from_database,
-    total,
-)
-from django_distlock.models.counters import ledger, shortcuts
-from django_distlock.models.counters.changes import clean_note, clean_ttl, to_json
-from django_distlock.models.counters.column import (
-    CounterColumn,
-    counter_databases,
-    counter_named,
-    database_of,
-    lock_clause,
-    statement_time,
-)
-from django_distlock.models.counters.ledger import (
+from django_distlock.models.amounts import Amount, subtract, total
+from django_distlock.models.counters import (
     CANCELLED,
     CONFIRMED,
-    EXPIRED,
     HELD,
-    locking,
+    UNCHANGED,
+    Reservation,
+    ledger,
+    shortcuts,
+    writes,
 )
-from django_distlock.models.counters.writes import show
-from django_distlock.models.rows.loaded import restore_on_rollback
-from django_distlock.models.tables.counters import (
-    ClockField,
-    ExactTextField,
-    ReservedAmount,
-    in_microseconds,
-    to_datetime,
-    to_microseconds,
+from django_distlock.models.counters.changes import (
+    Change,
+    already_ended,
+    clean_note,
+    clean_ttl,
+    clean_where,
+    remember,
+    to_json,
 )
+from django_distlock.models.counters.column import database_of, overdue
+from django_distlock.models.counters.journal import Cause
+from django_distlock.models.counters.ledger import LockedRows, locking
+from django_distlock.models.counters.records import (
+    LockedReservation,
+    delete_shares,
+    insert_shares,
+    select,
+    update,
+)
+from django_distlock.models.tables.counters import ReservedAmount
 from django_distlock.utils import batches
-from django_distlock.utils.durations import Duration
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-#: The attributes of a reservation that a rollback puts back.
-CHANGING = "id", "state", "outcome", "expires"
 
 
-def alters_data(method: F) -> F:
-    """Keep templates from calling a method."""
-    method.alters_data = True  # type: ignore[attr-defined]
-    return method
+def change(
+    reservation: Reservation, given: Any, where: Any, note: object, ttl: Any
+) -> bool:
+    counter = reservation.column
+    totals = _parse(reservation, given)
+    edit = Change(
+        counter,
+        counter.model,
+        connections[reservation.database],
+        "reserve",
+        amounts={},
+        currency=reservation.currency,
+        where=clean_where(where),
+        note=clean_note(note),
+    )
+    if ttl is not UNCHANGED:
+        edit.ttl = clean_ttl(ttl)
+    with locking(counter, edit.using, totals) as rows:
+        stored = rows.lock_reservation(reservation.pk)
+        before = stored.reserved
+        if stored.state == HELD:
+            if ttl is not UNCHANGED:
+                stored.extend(edit.ttl)
+            _set_totals(edit, totals, rows, stored)
+    remember(reservation, stored.columns())
+    if stored.state != HELD:
+        raise already_ended(reservation, "changed")
+    writes.show(counter, _rows_in(given), rows.values, edit.connection)
+    return stored.reserved != before
 
 
-class ReservationQuerySet(models.QuerySet["Reservation"]):
-    _db: str | None
-    _hints: dict[str, Any]
+def _set_totals(
+    edit: Change, totals: dict[Any, Amount], rows: LockedRows, stored: LockedReservation
+) -> None:
+    counter = edit.counter
+    shares = {rows.pk_of(share): share for share in stored.shares}
+    held = {pk: rows.amount_of(share) for pk, share in shares.items()}
+    changed = {pk: n for pk, n in totals.items() if n != held.get(pk, 0)}
+    if not changed:
+        return
+    amounts = {}
+    for pk, wanted in changed.items():
+        difference = subtract(held.get(pk, 0), wanted)
+        if pk not in shares or rows.owns(shares[pk]):
+            amounts[pk] = difference
+        elif difference < 0:  # Its row was deleted, so it can only get less.
+            raise ledger.no_such_rows(counter.model, [pk])
+    edit.amounts = amounts
+    writes.check(edit, rows)
+    for pk, amount in amounts.items():
+        kind = "release" if amount > 0 else "reserve"
+        rows.add(pk, amount, Cause(kind, stored.key, edit.note, stored.pk))
 
-    @property
-    def db(self) -> str:
-        """Where the counters are written. A replica might not have a new one yet."""
-        if self._db:
-            return self._db
-        if isinstance(instance := self._hints.get("instance"), Reservation):
-            return instance.database
-        used, usual = counter_databases(), router.db_for_write(self.model)
-        return used[0] if len(used) == 1 else usual
-
-    def get(self, *args: Any, **kwargs: Any) -> Reservation:
-        """Look in every database that has counters, unless one was chosen."""
-        if self._db or self._hints or len(databases := counter_databases()) < 2:
-            return super().get(*args, **kwargs)
-        found = {}
-        for using in databases:
-            with suppress(self.model.DoesNotExist):
-                found[using] = self.using(using).get(*args, **kwargs)
-        if not found:
-            raise self.model.DoesNotExist(f"No such reservation is in {databases}.")
-        if len(found) > 1:
-            raise self.model.MultipleObjectsReturned(
-                f"Each of {list(found)} has such a reservation. Choose with using()."
-            )
-        return found.popitem()[1]
-
-    @alters_data
-    def sweep(self) -> int:
-        """Give back all that has expired. Return how many reservations that ended."""
-        return sum(map(ledger.sweep, [self._db] if self._db else counter_databases()))
-
-    @alters_data
-    async def asweep(self) -> int:
-        return await sync_to_async(self.sweep)()
-
-    def update(self, **kwargs: Any) -> int:
-        """Keep the deadline's copies true, as when a test makes one expire."""
-        if "expires" not in kwargs:
-            return super().update(**kwargs)
-        kwargs["expires"] = in_microseconds(kwargs["expires"])
-        with writing(self.db, "the reservations"):
-            copies = ReservedAmount.objects.using(self.db)
-            for batch in batches(list(ledger.locked(self).values_list("pk"))):
-                held = copies.filter(reservation__in=[pk for (pk,) in batch])
-                held.update(expires=kwargs["expires"])
-            return super().update(**kwargs)
+    dropped = [shares[pk] for pk, wanted in changed.items() if not wanted]
+    delete_shares(edit.connection, dropped)
+    joining = {pk: wanted for pk, wanted in changed.items() if pk not in shares}
+    insert_shares(counter, edit.connection, joining, stored.pk, stored.expires)
+    for pk, wanted in changed.items():
+        if wanted and pk in shares:
+            update(edit.connection, ReservedAmount, [shares[pk].id], amount=wanted)
+    kept = {pk: amount for pk, amount in (held | changed).items() if amount}
+    stored.store(reserved=to_json(counter, kept))
 
 
-class _Stored(NamedTuple):
-    """A reservation as the database has it, under a lock."""
+class _Confirmation(NamedTuple):
+    """What the arguments of ``confirm()`` mean, given what is reserved."""
 
-    #: "expired" as soon as the deadline has passed.
-    state: str
+    kept: dict[Any, Amount]
+    #: What each receiver gets.
+    paid: dict[Any, Amount]
+    #: The rows whose counters change.
+    changing: list[Any]
+    #: For the column of that name, by which a repeat is known.
     outcome: str
-    amounts: list[ReservedAmount]
 
 
-class Reservation(models.Model):
-    """What ``reserve_stock()`` and ``reserve_funds()`` return."""
+def confirm(reservation: Reservation, amount: Any, to: Any, note: object) -> bool:
+    note = clean_note(note)
+    counter = reservation.column
+    connection = connections[reservation.database]
+    if amount is not None or to is not None:
+        _read_amounts_again(reservation)
+    elif not (note and counter.journal) and shortcuts.confirm(connection, reservation):
+        return True
+    changing = _read_confirmation(reservation, amount, to).changing
+    with locking(counter, connection.alias, changing) as rows:
+        stored = rows.lock_reservation(reservation.pk)
+        remember(reservation, {"reserved": stored.reserved})
+        plan = _read_confirmation(reservation, amount, to)
+        confirming = stored.state == HELD
+        if confirming:
+            _sell(reservation, plan, note, rows, stored)
+    remember(reservation, stored.columns())
+    if stored.state != CONFIRMED:
+        raise already_ended(reservation, "confirmed")
+    if stored.outcome != plan.outcome:
+        raise already_ended(reservation, "confirmed in another way")
+    writes.show(counter, [*_rows_in(amount), *_rows_in(to)], rows.values, connection)
+    return confirming
 
-    class State(models.TextChoices):
-        HELD = HELD, _("held")
-        CONFIRMED = CONFIRMED, _("confirmed")
-        CANCELLED = CANCELLED, _("cancelled")
-        EXPIRED = EXPIRED, _("expired")
 
-    counter = ExactTextField()
-    key: models.Field[Any, str | None] = ExactTextField(
-        _("key"), null=True, db_index=True
-    )
-    note: models.TextField[str, str] = models.TextField(_("note"))
-    state: models.CharField[str, str] = models.CharField(
-        _("state"), max_length=10, choices=State
-    )
-    #: JSON: the amount that was taken from each ``object_id``.
-    reserved: models.TextField[str, str] = models.TextField()
-    #: JSON: what was confirmed and who received it. Empty if it was all, and nobody.
-    outcome: models.TextField[str, str] = models.TextField()
-    #: What the rows held, if the counter is django-money's field.
-    currency = ExactTextField()
-    created: models.Field[Any, datetime] = ClockField(_("created"))
-    expires: models.Field[Any, datetime | None] = ClockField(_("expires"), null=True)
+def _sell(
+    reservation: Reservation,
+    plan: _Confirmation,
+    note: str,
+    rows: LockedRows,
+    stored: LockedReservation,
+) -> None:
+    if not plan.kept:
+        raise ValueError("There is nothing to confirm. Call cancel() instead.")
+    rows.require(plan.paid, rows.counter.model)
+    rows.require_one_currency(plan.paid, reservation.currency)
+    sale = Cause("confirm", stored.key, note or reservation.note, stored.pk)
+    for pk, amount in plan.paid.items():
+        rows.add(pk, amount, sale)
+    if note:
+        rows.note([pk for pk in plan.kept if pk not in plan.changing], sale)
+    why = note or f"{reservation} confirmed in part"
+    rows.release(stored, why, less=plan.kept)
+    stored.end(CONFIRMED, plan.outcome)
 
-    objects: ClassVar[ReservationQuerySet] = ReservationQuerySet.as_manager()  # type: ignore[assignment]
 
-    class Meta:
-        verbose_name = _("reservation")
-        verbose_name_plural = _("reservations")
-        base_manager_name = "objects"
-        default_permissions = ("view",)
-        permissions = (("cancel_reservation", "Can cancel reservation"),)
-        indexes = (
-            models.Index(fields=["state", "expires"], name="django_distlock_by_state"),
-        )
-
-    def __str__(self) -> str:
-        return f"Reservation {self.pk}"
-
-    def save(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse, since an old copy would bring an ended reservation back."""
-        raise TypeError("Change a reservation with confirm(), cancel() or extend().")
-
-    @classmethod
-    def just_inserted(cls, using: str, values: dict[str, Any]) -> Self:
-        names = [field.attname for field in cls._meta.concrete_fields]
-        reservation = cls.from_db(using, names, [values[name] for name in names])
-        # After a rollback, SQLite gives the same id to someone else's reservation.
-        reservation.pk = None
-        restore_on_rollback(reservation, using, CHANGING)
-        reservation.pk = values["id"]
-        return reservation
-
-    @property
-    def database(self) -> str:
-        return self._state.db or Reservation.objects.all().db
-
-    @property
-    def amounts(self) -> dict[Any, Amount]:
-        """What was reserved, by the primary key of each row."""
-        counter = self._counter()
-        return {
-            counter.pk.from_object_id(object_id): from_database(amount, counter.field)
-            for object_id, amount in json.loads(self.reserved).items()
-        }
-
-    @alters_data
-    def confirm(
-        self,
-        amount: AmountLike | Mapping[Any, AmountLike] | None = None,
-        *,
-        to: Any = None,
-        note: str = "",
-    ) -> None:
-        """Make it final, or raise ``ReservationEnded``.
-
-        With an ``amount`` (for a basket, ``{row: amount}``) the rest is given back.
-        ``to`` is a row that receives what is confirmed, or ``{row: amount}``.
-        """
-        note = clean_note(note)
-        if amount is None and to is None and self._confirm_in_one_statement():
-            self._became(CONFIRMED)
-            return
-        counter, reserved = self._counter(), self.amounts
-        kept = reserved if amount is None else self._parse_part(amount, reserved)
-        paid = {} if to is None else self._parse_receivers(to, kept)
-        outcome = ""
-        if kept != reserved or paid:
-            outcome = f"[{to_json(counter, kept)}, {to_json(counter, paid)}]"
-        changing = [pk for pk in reserved if kept.get(pk) != reserved[pk]] + list(paid)
-        with locking(counter, self.database, changing) as rows:
-            stored = self._lock()
-            if stored.state == HELD:
-                rows.require(paid, counter.model)
-                rows.require_one_currency(paid, self.currency)
-                for each in stored.amounts:
-                    less = kept.get(counter.pk.from_object_id(each.object_id), 0)
-                    rest = note or f"Reservation {self.pk} confirmed in part"
-                    rows.give_back(each, self.key, rest, less)
-                for pk, share in paid.items():
-                    rows.add(pk, share, self.key, note or self.note)
-                rows.delete(stored.amounts)
-                self._store(CONFIRMED, outcome)
-                stored = _Stored(CONFIRMED, outcome, [])
-        self._became(stored.state, stored.outcome)
-        if (stored.state, stored.outcome) != (CONFIRMED, outcome):
-            otherwise = " in another way" if stored.state == CONFIRMED else ""
-            raise self._ended(f"confirmed{otherwise}")
-        for given in amount, to:
-            named = given if isinstance(given, Mapping) else [given]
-            show(counter, named, rows.values, rows.connection)
-
-    @alters_data
-    def cancel(self, *, note: str = "") -> None:
-        """Give it all back. It is harmless to repeat, and after expiry."""
-        note = clean_note(note)
-        with locking(self._counter(), self.database, self.amounts) as rows:
-            stored = self._lock(giving_back=True)
-            state = CANCELLED if stored.state == HELD else stored.state
-            for each in stored.amounts:
-                rows.give_back(each, self.key, note or f"Reservation {self.pk} {state}")
-            rows.delete(stored.amounts)
-            if stored.state == HELD:
-                self._store(CANCELLED)
-        self._became(state, stored.outcome)
-        if state == CONFIRMED:
-            raise self._ended("cancelled")
-
-    @alters_data
-    def extend(self, ttl: Duration | None) -> None:
-        """Set the deadline to ``ttl`` from now. With ``None``, it never expires."""
-        life, using = clean_ttl(ttl), self.database
-        connection = connections[using]
-        with writing(using, "the reservations"):
-            stored = self._lock()
-            if stored.state == HELD:
-                (now,) = run_raw(connection, f"SELECT {NOW[connection.vendor]}")
-                expires = None if life is None else now + life
-                Reservation.objects.using(using).filter(pk=self.pk).update(
-                    expires=expires
-                )
-        self._became(stored.state, stored.outcome)
-        if stored.state != HELD:
-            raise self._ended("extended")
-        self.expires = to_datetime(expires)
-
-    @alters_data
-    async def aconfirm(
-        self,
-        amount: AmountLike | Mapping[Any, AmountLike] | None = None,
-        *,
-        to: Any = None,
-        note: str = "",
-    ) -> None:
-        await sync_to_async(self.confirm)(amount, to=to, note=note)
-
-    @alters_data
-    async def acancel(self, *, note: str = "") -> None:
-        await sync_to_async(self.cancel)(note=note)
-
-    @alters_data
-    async def aextend(self, ttl: Duration | None) -> None:
-        await sync_to_async(self.extend)(ttl)
-
-    def _counter(self) -> CounterColumn:
-        if counter := counter_named(self.counter):
-            return counter
-        raise LookupError(f"{self} is on {self.counter}, which no model has any more.")
-
-    def _parse_part(
-        self, amount: Any, reserved: dict[Any, Amount]
-    ) -> dict[Any, Amount]:
-        if not isinstance(amount, Mapping):
-            if len(reserved) > 1:
-                raise ValueError(f"{self} has several rows, so pass {{row: amount}}.")
-            amount = dict.fromkeys(reserved, amount)
-        kept = self._parse(amount)
-        for pk, part in kept.items():
-            if part > reserved.get(pk, 0):
-                raise ValueError(
-                    f"Cannot confirm {part} of row {pk}: {self} has"
-                    f" {reserved.get(pk, 0)} of it."
-                )
-        if not kept:
-            raise ValueError("There is nothing to confirm. Call cancel() instead.")
-        return kept
-
-    def _parse_receivers(self, to: Any, kept: dict[Any, Amount]) -> dict[Any, Amount]:
-        if len(kept) > 1:
-            raise ValueError(f"{self} has several rows, so it cannot be passed on.")
-        confirmed = total(kept.values())
-        paid = self._parse(to if isinstance(to, Mapping) else {to: confirmed})
-        if (shared := total(paid.values())) != confirmed:
-            raise ValueError(f"The shares add up to {shared}, and not to {confirmed}.")
-        if paid.keys() & kept.keys():
-            raise ValueError("Cannot transfer from a row to itself.")
-        return paid
-
-    def _parse(self, given: Mapping[Any, Any]) -> dict[Any, Amount]:
-        """Read parts of the reserved amount. A part may be zero, as a fee can."""
-        counter = self._counter()
-        parts, currency = counter.parse_many(given, signed=True)
-        if currency not in (None, self.currency):
-            raise ValueError(f"{self} is not in {currency}.")
-        if any(part < 0 for part in parts.values()):
-            raise ValueError("An amount to confirm cannot be less than zero.")
-        database_of(given, self.database)
-        return {pk: part for pk, part in parts.items() if part}
-
-    def _confirm_in_one_statement(self) -> bool:
-        connection = connections[self.database]
-        return (
-            connection.vendor == "postgresql"
-            and len(json.loads(self.reserved)) == 1
-            and shortcuts.confirm(connection, self.pk, to_microseconds(self.expires))
-        )
-
-    def _lock(self, *, giving_back: bool = False) -> _Stored:
-        """Lock the reservation and its amounts, and mark it if it has expired.
-
-        Expired amounts are left for sales to take back, unless ``giving_back``.
-        """
-        connection, size = connections[self.database], len(json.loads(self.reserved))
-        with connection.cursor() as cursor:
-            cursor.execute(
-                f"SELECT state, outcome, expires <= {statement_time(connection)} FROM"
-                f" {self._meta.db_table} WHERE id = %s{lock_clause(connection)}",
-                [self.pk],
+def _read_confirmation(reservation: Reservation, amount: Any, to: Any) -> _Confirmation:
+    reserved = reservation.amounts
+    kept = reserved
+    if amount is not None:
+        kept = _without_zeros(_parse(reservation, amount))
+    for pk, part in kept.items():
+        if part > reserved.get(pk, 0):
+            raise ValueError(
+                f"Cannot confirm {part} of row {pk}: {reservation} has"
+                f" {reserved.get(pk, 0)} of it."
             )
-            if (row := cursor.fetchone()) is None:
-                raise self.DoesNotExist("The reservation was rolled back, or deleted.")
-        state, outcome, late = row
-        amounts = []
-        if (state == HELD and not late) or giving_back:
-            amounts = ledger.lock_amounts(connection, self.pk, size)
-        # An amount is missing if a sale took it back while we waited for the lock.
-        if state == HELD and (late or len(amounts) < size):
-            self._store(state := EXPIRED)
-        return _Stored(state, outcome, amounts)
+    paid = {} if to is None else _parse_receivers(reservation, to, kept)
+    changing = [pk for pk in reserved if kept.get(pk) != reserved[pk]] + list(paid)
+    outcome = ""
+    if changing:
+        counter = reservation.column
+        outcome = f"[{to_json(counter, kept)}, {to_json(counter, paid)}]"
+    return _Confirmation(kept, paid, changing, outcome)
 
-    def _store(self, state: str, outcome: str = "") -> None:
-        with connections[self.database].cursor() as cursor:
-            cursor.execute(
-                f"UPDATE {self._meta.db_table} SET state = %s, outcome = %s"
-                " WHERE id = %s",
-                [state, outcome, self.pk],
-            )
 
-    def _became(self, state: str, outcome: str = "") -> None:
-        restore_on_rollback(self, self.database, CHANGING)
-        self.state, self.outcome = state, outcome
+def _parse_receivers(
+    reservation: Reservation, to: Any, kept: dict[Any, Amount]
+) -> dict[Any, Amount]:
+    if len(kept) > 1:
+        raise ValueError(f"{reservation} has several rows, so it cannot be passed on.")
+    confirmed = total(kept.values())
+    if not isinstance(to, Mapping):
+        to = {to: confirmed}
+    paid = _without_zeros(_parse(reservation, to))
+    if (shared := total(paid.values())) != confirmed:
+        raise ValueError(f"The shares add up to {shared}, and not to {confirmed}.")
+    if paid.keys() & kept.keys():
+        raise ValueError("Cannot transfer from a row to itself.")
+    return paid
 
-    def _ended(self, attempt: str) -> ReservationEnded:
-        return ReservationEnded(
-            f"{self} is already {self.state}, so it cannot be {attempt}.",
-            pk=self.pk,
-            key=self.key,
-            state=self.state,
-        )
+
+def cancel(reservation: Reservation, note: object) -> bool:
+    note = clean_note(note)
+    _read_amounts_again(reservation)
+    with locking(reservation.column, reservation.database, reservation.amounts) as rows:
+        stored = rows.lock_reservation(reservation.pk, giving_back=True)
+        cancelling = stored.state == HELD
+        if cancelling:
+            stored.end(CANCELLED)
+        rows.release(stored, note or f"{reservation} {stored.state}")
+    remember(reservation, stored.columns())
+    if stored.state == CONFIRMED:
+        raise already_ended(reservation, "cancelled")
+    return cancelling
+
+
+def extend(reservation: Reservation, ttl: object) -> None:
+    life = clean_ttl(ttl)
+    with writing(reservation.database, "the reservations"):
+        stored = LockedReservation(connections[reservation.database], reservation.pk)
+        if stored.state == HELD:
+            stored.extend(life)
+    remember(reservation, stored.columns())
+    if stored.state != HELD:
+        raise already_ended(reservation, "extended")
+
+
+@contextmanager
+def moving_deadlines(chosen: QuerySet[Reservation], expires: Any) -> Iterator[None]:
+    """Surround an ``update()`` of ``expires``, and make it to the copies as well."""
+    with writing(chosen.db, "the reservations"):
+        states = chosen.select_for_update().values_list("pk", "state")
+        held = [pk for pk, state in states if state == HELD]
+        copies = ReservedAmount.objects.using(chosen.db)
+        for batch in batches(held):
+            copies.filter(reservation__in=batch).update(expires=expires)
+        yield
+
+
+@fresh_reads()
+def ready_to_delete(chosen: QuerySet[Reservation]) -> QuerySet[Reservation]:
+    """Give back what has expired of some reservations, and return the same ones."""
+    chosen = chosen.using(chosen.db)
+    expired = overdue(chosen.db).filter(reservation__in=chosen.values("pk"))
+    if late := set(expired.values_list("reservation", flat=True)):
+        # Their states are about to change, and the filter may be on those.
+        chosen |= Reservation.objects.using(chosen.db).filter(pk__in=late)
+        ledger.give_back(overdue(chosen.db).filter(reservation__in=late))
+    return chosen
+
+
+def _parse(reservation: Reservation, given: Any) -> dict[Any, Amount]:
+    """Read ``{row: amount}``, or an amount for the only row. One may be zero."""
+    if not isinstance(given, Mapping):
+        if len(json.loads(reservation.reserved)) != 1:
+            how_many = "several rows" if reservation.amounts else "no row"
+            raise ValueError(f"{reservation} has {how_many}, so pass {{row: amount}}.")
+        given = dict.fromkeys(reservation.amounts, given)
+    amounts, currency = reservation.column.parse_many(given, signed=True)
+    if len(amounts) < len(given):
+        raise ValueError("A row is named twice.")
+    if currency not in (None, reservation.currency):
+        raise ValueError(f"{reservation} is not in {currency}.")
+    if any(amount < 0 for amount in amounts.values()):
+        raise ValueError("An amount of a reservation cannot be less than zero.")
+    database_of(given, reservation.database)
+    return amounts
+
+
+def _without_zeros(amounts: dict[Any, Amount]) -> dict[Any, Amount]:
+    return {pk: amount for pk, amount in amounts.items() if amount}
+
+
+def _rows_in(argument: Any) -> Iterable[Any]:
+    return argument if isinstance(argument, Mapping) else [argument]
+
+
+def _read_amounts_again(reservation: Reservation) -> None:
+    """Learn which rows to lock, in case it was changed through another instance."""
+    connection = connections[reservation.database]
+    for (reserved,) in select(connection, Reservation, "reserved", [reservation.pk]):
+        remember(reservation, {"reserved": reserved})

@@ -3,73 +3,123 @@
 They are for speed alone. Each either gives the result that ``writes.py`` would reach
 under locks, or changes nothing and leaves the matter to it.
 
-A plain change of one row is one UPDATE on every database. PostgreSQL can also write
-several rows, the key, the journal and a reservation in the same statement.
+A plain change of one row is one UPDATE on every database. PostgreSQL and MariaDB can
+also write the row's key, entry and reservation in the same statement, so that a
+best-seller's row is not kept locked while Python runs.
 """
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
-from django.db import IntegrityError
+from django.db import IntegrityError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
 
-from django_distlock.db.raw import NOW, run_raw
+from django_distlock.db.raw import run_raw
 from django_distlock.exceptions import Shortage
-from django_distlock.models.amounts import (
-    Amount,
-    from_database,
-    negate,
-    subtract,
+from django_distlock.models.amounts import Amount, from_database, negate, subtract
+from django_distlock.models.counters import (
+    CONFIRMED,
+    HELD,
+    Reservation,
+    journal,
+    records,
 )
-from django_distlock.models.counters import journal
-from django_distlock.models.counters.changes import (
-    KEY_COLUMNS,
-    RESERVED_COLUMNS,
-    Change,
-    Outcome,
-)
+from django_distlock.models.counters.changes import Change, Outcome, remember
 from django_distlock.models.counters.column import (
     SQL,
     CounterColumn,
-    Fragments,
-    into,
-    statement_time,
+    reads_from_snapshot,
 )
-from django_distlock.models.counters.journal import ENTRY_COLUMNS, Movement
-from django_distlock.models.counters.ledger import CONFIRMED, HELD, reservation_model
+from django_distlock.models.counters.journal import Cause, Movement
+from django_distlock.models.counters.records import Computed, into, run
+from django_distlock.models.tables import Clock
 from django_distlock.models.tables.counters import (
+    RENAMED,
     JournalEntry,
     ReservedAmount,
     UsedKey,
     has_reservations,
+    to_microseconds,
 )
 
-KEYS, RESERVED = UsedKey._meta.db_table, ReservedAmount._meta.db_table
-#: The most rows that are tried in one statement, in which each searches a list of all.
-MOST_ROWS = 1000
-#: The columns of a new reservation that the database decides.
-DECIDED = "id", "currency", "created", "expires"
+KEYS = UsedKey._meta.db_table
+RESERVATIONS = Reservation._meta.db_table
+SHARES = ReservedAmount._meta.db_table
+
+# What a statement learns as it runs, and its inserts may use. On PostgreSQL these are
+# columns of its earlier steps, and on MariaDB they are variables.
+VALUE = Computed("distlock_value")
+CURRENCY = Computed("distlock_currency")
+NOW = Computed("distlock_now")
+RESERVATION = Computed("distlock_reservation")
+ENTRY_TIME = {
+    "postgresql": Computed(f"timestamptz 'epoch' + {NOW} * interval '1 microsecond'"),
+    "mysql": Computed(f"TIMESTAMPADD(MICROSECOND, {NOW}, '1970-01-01')"),
+}
+#: It joins a transaction if the server has one, as it does under a lock's fence.
+MARIADB_BLOCK = f"""BEGIN NOT ATOMIC
+DECLARE distlock_alone BOOL DEFAULT @@autocommit AND NOT @@in_transaction;
+DECLARE {VALUE} DECIMAL(65, 24);
+DECLARE {CURRENCY} VARCHAR(255);
+DECLARE {NOW}, {RESERVATION} BIGINT;
+DECLARE EXIT HANDLER FOR SQLEXCEPTION
+    BEGIN IF distlock_alone THEN ROLLBACK; END IF; RESIGNAL; END;
+IF distlock_alone THEN START TRANSACTION; END IF;
+{{update}};
+IF ROW_COUNT() THEN {{then}}; END IF;
+IF distlock_alone THEN COMMIT; END IF;
+SELECT {VALUE}, {CURRENCY}, {NOW}, {RESERVATION} FROM DUAL WHERE {NOW};
+END"""
 
 
-def attempt(change: Change, own_test: SQL | None) -> Outcome | None:
-    """Make a change if that is simple. ``own_test`` is the SQL of its ``where``."""
-    counter, connection = change.counter, change.connection
-    tests = [own_test] if own_test else []
-    if change.currency:
-        tests.append((f"{counter.sql(connection).currency} = %s", [change.currency]))
-    recorded = change.key or change.reserve or counter.journal
-    if len(change.amounts) == 1 and not recorded:
-        ((pk, amount),) = change.amounts.items()
-        if (value := add_to_row(counter, connection, pk, amount, tests)) is not None:
-            return Outcome({pk: value})
-    elif not _fits_one_request(change):
+def attempt(change: Change) -> Outcome | None:
+    """Make a change of one row, if nothing is in its way."""
+    if len(change.amounts) != 1 or (tests := _tests(change)) is None:
         return None
-    elif outcome := _in_one_request(change, tests):
-        return outcome
-    refuse_if_sold_out(change)
+    ((pk, amount),) = change.amounts.items()
+    if not (change.key or change.reserve or change.counter.journal):
+        value = add_to_row(change.counter, change.connection, pk, amount, tests)
+        return None if value is None else Outcome({pk: value})
+    if _can_record_at_once(change):
+        return _add_and_record(change, pk, amount, tests)
     return None
+
+
+def _tests(change: Change) -> list[SQL] | None:
+    """Return what the UPDATE must test besides the amount, unless it cannot."""
+    connection = change.connection
+    tests: list[SQL] = []
+    if change.currency:
+        currency = change.counter.sql(connection).currency
+        tests.append((f"{currency} = %s", [change.currency]))
+    if change.key:
+        unused = f"NOT EXISTS (SELECT 1 FROM {KEYS} WHERE id IN (%s, %s))"
+        tests.append((unused, [change.key_record[0], RENAMED + change.counter.label]))
+    if change.where:
+        if change.own_test is None:
+            return None
+        tests.append(change.own_test)
+    if change.where_reads_counter():
+        if reads_from_snapshot(connection):  # The subquery would lock gaps.
+            return None
+        expired, params = _has_expired_shares(change)
+        tests.append((f"NOT ({expired})", params))
+    return tests
+
+
+def _has_expired_shares(change: Change) -> SQL:
+    if not has_reservations(change.using):
+        return "1 = 0", []
+    (pk,) = change.amounts
+    return (
+        f"EXISTS (SELECT 1 FROM {SHARES} WHERE counter = %s AND object_id = %s"
+        f" AND expires <= (SELECT {Clock.sql(change.connection)}))",
+        [change.counter.label, change.counter.pk.to_object_id(pk)],
+    )
 
 
 def add_to_row(
@@ -81,237 +131,235 @@ def add_to_row(
 ) -> Amount | None:
     """Try a change of one row that has nothing to record. Return the new value."""
     sql = counter.sql(connection)
-    where, params = _all_of([_can_take(counter, sql, connection, pk, amount), *tests])
-    new, returning = f"{sql.value} + %s", f" RETURNING {sql.column}"
-    if mysql := connection.vendor == "mysql":  # It has no RETURNING.
-        new, returning = f"(@distlock := {new})", ""
-    elif counter.decimal and connection.vendor == "sqlite":
+    where, params = _can_take(counter, connection, pk, amount, tests)
+    new = f"{sql.value} + %s"
+    if counter.decimal and connection.vendor == "sqlite":
         new = f"ROUND({new}, {counter.places})"
+    update = f"UPDATE {sql.table} SET {sql.column} ="
     with connection.cursor() as cursor:
-        cursor.execute(
-            f"UPDATE {sql.table} SET {sql.column} = {new} WHERE {where}{returning}",
-            [amount, *params],
-        )
-        if mysql:
+        if connection.vendor == "mysql":  # It has no RETURNING.
+            update += f" (@distlock := {new}) WHERE {where}"
+            cursor.execute(update, [amount, *params])
             row = cursor.rowcount and run_raw(connection, "SELECT @distlock")
         else:
+            update += f" {new} WHERE {where} RETURNING {sql.column}"
+            cursor.execute(update, [amount, *params])
             row = next(iter(cursor.fetchall()), None)
     if not row:
         return None
     value = from_database(row[0], counter.field)
     if journal.has_receivers(counter):
-        journal.announce(counter, connection.alias, [Movement(pk, amount, value)])
+        movement = Movement(pk, amount, value, Cause(""))
+        journal.announce(counter, connection.alias, [movement])
     return value
 
 
 def _can_take(
     counter: CounterColumn,
-    sql: Fragments,
     connection: BaseDatabaseWrapper,
     pk: Any,
     amount: Amount,
+    tests: Sequence[SQL],
 ) -> SQL:
-    """Return the test that a row is this one, and can take this amount."""
+    """Return the test that a row is this one, can take the amount, and passes tests."""
+    sql = counter.sql(connection)
+    where = f"({sql.pk}) = {counter.pk.placeholder}"
+    params = counter.pk.params(pk, connection)
     # The sum is not in it, since that could overflow. SQLite is sent a Decimal as
     # text, which "+ 0" turns into a number.
-    sign, limit = ("<=", sql.largest) if amount > 0 else (">=", sql.least)
-    test = f"({sql.pk}) = {counter.pk.placeholder} AND {sql.value} {sign} %s + 0"
-    params = [*counter.pk.params(pk, connection), subtract(limit, amount)]
-    if counter.floor_varies and amount < 0:
-        test += f" AND {sql.value} >= {sql.floor[0]} + %s"
-        params += *sql.floor[1], negate(amount)
-    return test, params
-
-
-def _all_of(parts: Sequence[SQL]) -> SQL:
-    if len(parts) == 1:
-        return parts[0]
-    text = " AND ".join([f"({sql})" for sql, _ in parts])
-    return text, [param for _, params in parts for param in params]
-
-
-def _fits_one_request(change: Change) -> bool:
-    connection, amounts = change.connection, change.amounts
-    if connection.vendor != "postgresql":  # The others write one table at a time.
-        return False
-    if len(amounts) == 1 and not change.key:
-        return True
-    # A try that fails may keep some of its locks or, in a race for a key, end in an
-    # error. Neither must be left in a transaction of the caller's.
-    if not connection.get_autocommit():
-        return False
-    return len(amounts) == 1 or (
-        1 < len(amounts) <= MOST_ROWS
-        and all(amounts.values())
-        and not change.counter.currency
-        # With this option, a request cannot have two statements.
-        and not connection.settings_dict["OPTIONS"].get("server_side_binding")
-    )
-
-
-def _in_one_request(change: Change, tests: list[SQL]) -> Outcome | None:
-    """Try a change together with its records, on PostgreSQL."""
-    connection, counter = change.connection, change.counter
-    if change.key:
-        unused = f"NOT EXISTS (SELECT FROM {KEYS} WHERE id = %s)"
-        tests = [*tests, (unused, change.key_record[:1])]
-    update = _update_all_or_none(change, tests)
-    fields = change.reservation_fields() if change.reserve else {}
-    with connection.cursor() as cursor:
-        try:
-            cursor.execute(*_with_records(change, update, fields))
-        except IntegrityError:
-            if not change.key:
-                raise
-            return None  # A rival has just used the key.
-        # psycopg 3 starts at the first statement's result, psycopg2 at the last.
-        while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
-            pass
-        if not (rows := cursor.fetchall()):
-            return None
-    movements = [
-        Movement(pk, amount, from_database(row[0], counter.field))
-        for (pk, amount), row in zip(change.amounts.items(), rows, strict=True)
-    ]
-    journal.announce(counter, change.using, movements)
-    values = {movement.pk: movement.value for movement in movements}
-    if not change.reserve:
-        return Outcome(values)
-    made = zip(DECIDED, rows[0][1:], strict=True)
-    return Outcome(values, change.new_reservation(fields | dict(made)))
-
-
-def _update_all_or_none(change: Change, tests: Sequence[SQL]) -> SQL:
-    """Return PostgreSQL's UPDATE for a change. Several rows must be locked first.
-
-    It ends by returning each row's ``value``, ``currency`` and ``place``, which counts
-    through the change's amounts from 1.
-    """
-    connection, counter, amounts = change.connection, change.counter, change.amounts
-    sql = counter.sql(connection)
-    added, by_amount = counter.for_each(connection, amounts)
-    if len(amounts) == 1:
-        test = _can_take(counter, sql, connection, *next(iter(amounts.items())))
-        where, params = _all_of([test, *tests])
+    if amount > 0:
+        where += f" AND {sql.value} <= %s + 0"
+        params.append(subtract(sql.largest, amount))
     else:
-        chosen, keys = rows = counter.among(connection, list(amounts))
-        floor, by_floor = sql.floor  # greatest() passes over a null.
-        in_range = (
-            f"{sql.value}::numeric + {added} BETWEEN greatest({floor}, %s) AND %s",
-            [*by_amount, *by_floor, sql.least, sql.largest],
-        )
-        fit, params = _all_of([rows, in_range, *tests])
-        count = f"SELECT count(*) FROM {sql.table} WHERE {fit}"
-        where, params = f"{chosen} AND ({count}) = {len(amounts)}", [*keys, *params]
-    places = {pk: place for place, pk in enumerate(amounts, 1)}
-    place, by_place = counter.for_each(connection, places)
-    return (
-        f"UPDATE {sql.table} SET {sql.column} = {sql.value} + {added} WHERE {where}"
-        f" RETURNING {sql.column} AS value, {sql.currency} AS currency,"
-        f" {place} AS place",
-        [*by_amount, *params, *by_place],
+        where += f" AND {sql.value} >= %s + 0"
+        params.append(subtract(sql.least, amount))
+    if counter.floor_varies and amount < 0:
+        where += f" AND {sql.value} >= {sql.floor[0]} + %s"
+        params += *sql.floor[1], negate(amount)
+    for test, its_params in tests:
+        where += f" AND ({test})"
+        params += its_params
+    return where, params
+
+
+def _can_record_at_once(change: Change) -> bool:
+    connection: Any = change.connection
+    if connection.vendor == "postgresql":
+        # A race for a key ends in an error, which would spoil the caller's transaction.
+        return not change.key or connection.get_autocommit()
+    return bool(
+        connection.vendor == "mysql"
+        and connection.mysql_is_mariadb
+        and connection.get_autocommit()
+        and not (change.key and reads_from_snapshot(connection))
+        and not (change.counter.journal and connection.timezone_name != "UTC")
     )
 
 
-def _with_records(change: Change, update: SQL, fields: dict[str, Any]) -> SQL:
-    """Add to an UPDATE the inserts that are to happen if it finds its rows.
+def _add_and_record(
+    change: Change, pk: Any, amount: Amount, tests: list[SQL]
+) -> Outcome | None:
+    counter = change.counter
+    connection = change.connection
+    sql = counter.sql(connection)
+    where, params = _can_take(counter, connection, pk, amount, tests)
+    update = f"UPDATE {sql.table} SET {sql.column} = {sql.value} + %s WHERE {where}"
+    new_records = _records_of(change, pk, amount)
+    build = _postgresql if connection.vendor == "postgresql" else _mariadb
+    try:
+        rows = run(connection, *build(change, (update, [amount, *params]), new_records))
+    except IntegrityError:
+        if not change.key:
+            raise
+        return None  # A rival has just used the key.
+    if not rows:
+        return None
+    ((stored, currency, now, reservation),) = rows
+    value = from_database(stored, counter.field)
+    journal.announce(counter, change.using, [Movement(pk, amount, value, Cause(""))])
+    if not change.reserve:
+        return Outcome({pk: value})
+    expires = None if change.ttl is None else now + change.ttl
+    learned = {"id": reservation, "currency": currency, "created": now}
+    columns = new_records[Reservation] | learned | {"expires": expires}
+    return Outcome({pk: value}, change.new_reservation(columns))
 
-    The statement returns each row's value, in the order of ``amounts``, and then what
-    the database has decided of a new reservation.
-    """
-    connection, counter, amounts = change.connection, change.counter, change.amounts
-    clock = f", {NOW['postgresql']} AS now" if change.reserve else ""
-    steps, params = [f"changed AS ({update[0]}{clock})"], list(update[1])
 
-    def add_insert(
-        name: str, table: Any, columns: Any, select: str, *given: Any
-    ) -> None:
-        target = into(connection, table, columns)
-        steps.append(f"{name} AS (INSERT {target} SELECT {select})")
-        params.extend(given)
+#: For each table, the one row to insert. A reservation comes first.
+Records = dict[type[Model], dict[str, Any]]
 
-    ids = [counter.pk.to_object_id(pk) for pk in amounts]
-    row: tuple[Any, ...]
-    if len(amounts) == 1:  # Planning is most of its cost, so it has no needless part.
-        its_id, its_amount, once, each = "%s", "(%s::numeric)", "changed", "made"
-        row = counter.label, *ids, *map(str, amounts.values())
-    else:  # Each changed row picks its own id and amount from two arrays.
-        its_id, its_amount = "(%s::text[])[place]", "(%s::numeric[])[place]"
-        once, each = "changed WHERE place = 1", "changed, made"
-        row = counter.label, ids, list(map(str, amounts.values()))
-    if change.key:
-        used = f"%s, %s FROM {once}"
-        add_insert("used", UsedKey, KEY_COLUMNS, used, *change.key_record)
-    if counter.journal:
-        entry = (
-            f"%s, {its_id}, {its_amount}, %s, %s, value, clock_timestamp() FROM changed"
-        )
-        given = *row, change.key, change.note
-        add_insert("entry", JournalEntry, ENTRY_COLUMNS, entry, *given)
-    result = "value FROM changed"
+
+def _records_of(change: Change, pk: Any, amount: Amount) -> Records:
+    counter = change.counter
+    new: Records = {}
+    cause = Cause(change.kind, change.key, change.note)
     if change.reserve:
-        table, columns = reservation_model(), (*fields, *DECIDED[1:])
-        made = (
-            f"{'%s, ' * len(fields)} currency, now, now + %s::bigint FROM {once}"
-            f" RETURNING {', '.join(DECIDED)}"
+        expires = None if change.ttl is None else Computed(f"{NOW} + {change.ttl}")
+        learned = {"currency": CURRENCY, "created": NOW, "expires": expires}
+        new[Reservation] = change.reservation_columns() | learned
+        new[ReservedAmount] = records.share_columns(
+            counter, pk, negate(amount), RESERVATION, expires
         )
-        add_insert("made", table, columns, made, *fields.values(), change.ttl)
-        reserved = f"%s, {its_id}, -{its_amount}, id, expires FROM {each}"
-        add_insert("reserved", ReservedAmount, RESERVED_COLUMNS, reserved, *row)
-        result = "value, made.* FROM changed, made"
-    sql = f"WITH {', '.join(steps)} SELECT {result}"
-    if len(amounts) == 1:
-        return sql, params
-    # Should a trigger or a policy skip a row, this division by zero undoes it all.
-    sql += f" ORDER BY place / (count(*) OVER () = {len(amounts)})::int"
-    # The locks need a statement of their own, sent in the same request. One that both
-    # waits for rows and changes them can deadlock beside the locks of foreign keys.
-    # It begins with WITH, so that nobody who looks at it takes it for a read.
-    own, (chosen, keys) = counter.sql(connection), counter.among(connection, [*amounts])
-    lock = (
-        f"WITH distlock_rows AS (SELECT FROM {own.table} WHERE {chosen}"
-        f" ORDER BY {own.pk} FOR NO KEY UPDATE) SELECT count(*) FROM distlock_rows"
-    )
-    return f"{lock}; {sql}", [*keys, *params]
-
-
-def confirm(connection: BaseDatabaseWrapper, pk: int, expires: int | None) -> bool:
-    """On PostgreSQL, confirm a reservation of one row if nothing is in the way."""
-    table = reservation_model()._meta.db_table
-    with connection.cursor() as cursor:
-        # The "||" keeps the planner off the index of all that are held. It gives up
-        # if it has waited for an extension: to go on then could deadlock.
-        cursor.execute(
-            f"WITH sold AS (DELETE FROM {RESERVED} WHERE reservation_id = %s AND"
-            f" EXISTS (SELECT FROM {table} WHERE id = %s AND state || '' = '{HELD}'"
-            " AND expires IS NOT DISTINCT FROM %s AND coalesce(expires >"
-            f" {NOW['postgresql']}, true) FOR NO KEY UPDATE) RETURNING 1)"
-            f" UPDATE {table} SET state = '{CONFIRMED}'"
-            " WHERE id = %s AND EXISTS (SELECT FROM sold)",
-            [pk, pk, expires, pk],
-        )
-        return bool(cursor.rowcount)
-
-
-def refuse_if_sold_out(change: Change) -> None:
-    """Refuse without a lock, so that the buyers who come too late form no queue."""
-    (pk, amount), *others = change.amounts.items()
-    if others or amount > 0 or change.where or change.currency:
-        return
-    # It is no refusal yet if something has expired, or if the change is a repeat.
-    doubts, params = ["1 = 0"], list[Any]()
-    if has_reservations(change.using):
-        doubts.append(
-            f"EXISTS (SELECT 1 FROM {RESERVED} WHERE counter = %s"
-            f" AND object_id = %s AND expires <= {statement_time(change.connection)})"
-        )
-        params += change.counter.label, change.counter.pk.to_object_id(pk)
+        cause = cause._replace(reservation_id=RESERVATION)
     if change.key:
-        doubts.append(f"EXISTS (SELECT 1 FROM {KEYS} WHERE id = %s)")
-        params.append(change.key_record[0])
-    question = " OR ".join(doubts), params
+        key_id, fingerprint = change.key_record
+        new[UsedKey] = {"id": key_id, "fingerprint": fingerprint, "used": NOW}
+    if counter.journal:
+        at = ENTRY_TIME[change.connection.vendor]
+        new[JournalEntry] = Movement(pk, amount, VALUE, cause).columns(counter, at)
+    return new
+
+
+def _postgresql(change: Change, update: SQL, new: Records) -> SQL:
+    """Return an UPDATE with inserts that select from its result, if it has one."""
+    connection = change.connection
+    sql = change.counter.sql(connection)
+    learned = (
+        f"{sql.column} AS {VALUE}, {sql.currency} AS {CURRENCY},"
+        f" {Clock.sql(connection)} AS {NOW}"
+    )
+    steps = [f"changed AS ({update[0]} RETURNING {learned})"]
+    params = list(update[1])
+    source = "changed"
+    for table, row in new.items():
+        values, its_params = records.spell(row.values())
+        target = into(connection, table, row)
+        insert = f"INSERT {target} SELECT {', '.join(values)} FROM {source}"
+        params += its_params
+        if table is Reservation:
+            steps.append(f"made AS ({insert} RETURNING id AS {RESERVATION})")
+            source = "changed, made"
+        else:
+            steps.append(f"new_{table._meta.model_name} AS ({insert})")
+    made = RESERVATION if change.reserve else "NULL"
+    result = f"SELECT {VALUE}, {CURRENCY}, {NOW}, {made} FROM {source}"
+    return f"WITH {', '.join(steps)} {result}", params
+
+
+def _mariadb(change: Change, update: SQL, new: Records) -> SQL:
+    """Return a block that runs an UPDATE, and the inserts if that finds its row."""
+    connection = change.connection
+    sql = change.counter.sql(connection)
+    chosen, keys = change.counter.among(connection, list(change.amounts))
+    steps = [
+        f"SELECT {sql.column}, {sql.currency}, {Clock.sql(connection)}"
+        f" INTO {VALUE}, {CURRENCY}, {NOW} FROM {sql.table} WHERE {chosen}"
+    ]
+    params = [*update[1], *keys]
+    for table, row in new.items():
+        values, its_params = records.spell(row.values())
+        target = into(connection, table, row)
+        steps.append(f"INSERT {target} VALUES ({', '.join(values)})")
+        params += its_params
+        if table is Reservation:
+            steps.append(f"SET {RESERVATION} = LAST_INSERT_ID()")
+    return MARIADB_BLOCK.format(update=update[0], then="; ".join(steps)), params
+
+
+def confirm(connection: BaseDatabaseWrapper, reservation: Reservation) -> bool:
+    """Confirm a reservation of one row, if it is held and as the instance knows it."""
+    if connection.vendor == "sqlite" or len(json.loads(reservation.reserved)) != 1:
+        return False
+    # The CONCAT keeps the planner off the index of all that are held. It gives up if
+    # it has waited for an extension: to go on then could deadlock.
+    as_known = (
+        f"id = %s AND CONCAT(state, '') = '{HELD}' AND reserved = %s"
+        " AND COALESCE(expires, 0) = %s"
+        f" AND COALESCE(expires > {Clock.sql(connection)}, true)"
+    )
+    expires = to_microseconds(reservation.expires) or 0
+    test = as_known, [reservation.pk, reservation.reserved, expires]
+    sell = _sell_on_mysql if connection.vendor == "mysql" else _sell_on_postgresql
+    if (now := sell(connection, reservation.pk, test)) is None:
+        return False
+    remember(reservation, {"state": CONFIRMED, "ended": now})
+    records.announce_ended(connection.alias, [reservation.pk])
+    return True
+
+
+def _sell_on_postgresql(connection: BaseDatabaseWrapper, pk: int, test: SQL) -> Any:
+    rows = run(
+        connection,
+        f"WITH sold AS (DELETE FROM {SHARES} WHERE reservation_id = %s AND EXISTS"
+        f" (SELECT FROM {RESERVATIONS} WHERE {test[0]} FOR NO KEY UPDATE) RETURNING 1)"
+        f" UPDATE {RESERVATIONS} SET state = '{CONFIRMED}',"
+        f" ended = {Clock.sql(connection)}"
+        " WHERE id = %s AND EXISTS (SELECT FROM sold) RETURNING ended",
+        [pk, *test[1], pk],
+    )
+    return rows[0][0] if rows else None
+
+
+def _sell_on_mysql(connection: BaseDatabaseWrapper, pk: int, test: SQL) -> Any:
+    find = f"SELECT id, {Clock.sql(connection)} FROM {SHARES} WHERE reservation_id = %s"
+    if len(shares := run(connection, find, [pk])) != 1:
+        return None
+    ((share, now),) = shares
+    end = f"UPDATE {RESERVATIONS} SET state = '{CONFIRMED}', ended = %s WHERE {test[0]}"
+    with transaction.atomic(connection.alias, savepoint=False):
+        with connection.cursor() as cursor:
+            cursor.execute(end, [now, *test[1]])
+            if not cursor.rowcount:
+                return None
+            cursor.execute(f"DELETE FROM {SHARES} WHERE id = %s", [share])
+            if cursor.rowcount:
+                return now
+        # The share has just gone. This undoes the UPDATE, for less than a savepoint.
+        records.update(connection, Reservation, [pk], state=HELD, ended=None)
+    return None
+
+
+def sold_out(change: Change) -> Exception | None:
+    """Find a refusal without a lock, so that buyers who come too late form no queue."""
+    if len(change.amounts) != 1 or change.where or change.currency:
+        return None
+    ((pk, amount),) = change.amounts.items()
+    if amount > 0 or reads_from_snapshot(change.connection):
+        return None
+    question = _has_expired_shares(change)
     row = change.counter.read(change.connection, [pk], question).get(pk)
     if row is None or row.floor is None or row.matches:
-        return
-    if (free := subtract(row.value, row.floor)) < negate(amount):
-        raise change.insufficient([Shortage(pk, negate(amount), free)])
+        return None
+    if (free := subtract(row.value, row.floor)) >= negate(amount):
+        return None
+    return change.insufficient([Shortage(pk, negate(amount), free)])

@@ -6,41 +6,68 @@ Most are tried beforehand in one statement, by ``shortcuts.py``.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Model, QuerySet
 from django.db.models.constants import OnConflict
 
-from django_distlock.compat.querysets import compile_on_own_table
-from django_distlock.db.raw import NOW, run_raw
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.exceptions import ConditionFailed, KeyReused, Shortage
-from django_distlock.models.amounts import Amount, negate, to_amount
-from django_distlock.models.counters import shortcuts
+from django_distlock.models.amounts import (
+    Amount,
+    add,
+    from_database,
+    negate,
+    subtract,
+    to_amount,
+    total,
+)
+from django_distlock.models.counters import (
+    CANCELLED,
+    CONFIRMED,
+    EXPIRED,
+    HELD,
+    Reservation,
+    records,
+    shortcuts,
+)
 from django_distlock.models.counters.changes import (
-    KEY_COLUMNS,
-    RESERVED_COLUMNS,
     Change,
     Kind,
     Outcome,
+    already_ended,
     read_change,
 )
-from django_distlock.models.counters.column import SQL, CounterColumn, insert, into
+from django_distlock.models.counters.column import (
+    CounterColumn,
+    latest,
+    live,
+    reads_from_snapshot,
+)
+from django_distlock.models.counters.journal import Cause
 from django_distlock.models.counters.ledger import (
     MAX_NAMED,
     LockedRows,
     locking,
-    reservation_model,
 )
 from django_distlock.models.rows.loaded import remember_counts, restore_on_rollback
-from django_distlock.models.tables.counters import ReservedAmount, UsedKey
+from django_distlock.models.tables import Clock
+from django_distlock.models.tables.counters import (
+    RENAMED,
+    ReservedAmount,
+    UsedKey,
+    has_reservations,
+    to_microseconds,
+)
 from django_distlock.utils import batches
 
 OPTIONS = {"where", "key", "note", "using"}
 #: Any other change is for good, so a ``ttl`` on it is a mistake.
-RESERVE_OPTIONS = OPTIONS | {"ttl"}
+MORE_OPTIONS = {"reserve": {"ttl"}, "set": {"cancel"}}
 
 
 def change_rows(
@@ -49,41 +76,48 @@ def change_rows(
     kind: Kind,
     given: Sequence[tuple[Any, Any]],
     **options: Any,
-) -> Any:
-    """Make a change, and return its reservation if it has one.
-
-    A refusal leaves the caller's transaction usable.
-    """
-    if unknown := options.keys() - (RESERVE_OPTIONS if kind == "reserve" else OPTIONS):
+) -> Outcome:
+    """Make a change. A refusal leaves the caller's transaction usable."""
+    if unknown := options.keys() - OPTIONS - MORE_OPTIONS.get(kind, set()):
         raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
     change = read_change(model, counter, kind, given, **options)
-    own_test = outcome = None
-    # A join or a subquery would see what was there before a wait for the row, so such
-    # a condition gets a statement of its own once the rows are locked.
-    if change.where and model._meta.concrete_model is counter.model:
-        own_test = compile_on_own_table(model, change.where, change.connection)
-    if own_test or not change.where:
-        outcome = shortcuts.attempt(change, own_test)
-    values, reservation = outcome or _with_locks(change, own_test)
-    show(counter, (row for row, _amount in given), values, change.connection)
-    return reservation
+    if kind == "set":
+        outcome = _repeat(change) or _set_with_locks(change)
+    else:
+        outcome = shortcuts.attempt(change) or _after_shortcut(change)
+    show(counter, (row for row, _amount in given), outcome.values, change.connection)
+    return outcome
+
+
+def reserve(
+    model: type[Model],
+    counter: CounterColumn,
+    given: Sequence[tuple[Any, Any]],
+    ttl: object = "15m",
+    **options: Any,
+) -> Reservation:
+    outcome = change_rows(model, counter, "reserve", given, ttl=ttl, **options)
+    made: Reservation = outcome.reservation
+    return made
 
 
 def change_row(
     instance: Model, counter: CounterColumn, kind: Kind, given: Any, **options: Any
-) -> None:
-    """Add to one row, or take from it. The usual case has no ``Change`` to build."""
-    if options or counter.journal or counter.currency:
-        change_rows(type(instance), counter, kind, [(instance, given)], **options)
-        return
-    pk, amount = counter.pk.of(instance), to_amount(given, counter.field)
-    amount = amount if kind == "add" else negate(amount)
-    connection = connections[router.db_for_write(type(instance), instance=instance)]
+) -> bool:
+    """Change one row. The usual case has no ``Change`` to build."""
+    model = type(instance)
+    if options or counter.journal or counter.currency or kind == "set":
+        return change_rows(model, counter, kind, [(instance, given)], **options).acted
+    pk = counter.pk.of(instance)
+    amount = to_amount(given, counter.field)
+    if kind == "take":
+        amount = negate(amount)
+    connection = connections[router.db_for_write(model, instance=instance)]
     if (value := shortcuts.add_to_row(counter, connection, pk, amount)) is None:
-        change = Change(counter, type(instance), connection, kind, {pk: amount})
-        shortcuts.refuse_if_sold_out(change)
-        value = _with_locks(change, None).values[pk]
+        change = Change(counter, model, connection, kind, {pk: amount})
+        value = _after_shortcut(change).values[pk]
     _show(counter, instance, value, connection)
+    return True
 
 
 def show(
@@ -111,71 +145,52 @@ def _show(
     remember_counts(instance, [counter.field])
 
 
-def _with_locks(change: Change, own_test: SQL | None) -> Outcome:
-    """Lock, check and write. ``own_test`` is a ``where`` that reads only the row."""
-    with locking(change.counter, change.using, change.amounts, own_test) as rows:
-        if change.key and not _use_key(change):
-            return Outcome(rows.values, _earlier_reservation(change))
-        rows.require(change.amounts, change.model)
-        if change.currency or change.kind == "transfer":
-            rows.require_one_currency(change.amounts, change.currency)
-        if change.where:
-            _check_where(change, rows if own_test else None)
-        _check_floors(change, rows)
-        for pk, amount in change.amounts.items():
-            rows.add(pk, amount, change.key, change.note)
+def _after_shortcut(change: Change) -> Outcome:
+    # The key is read second, since the change that used it may be what sold out.
+    refusal = shortcuts.sold_out(change)
+    if outcome := _repeat(change):
+        return outcome
+    if refusal:
+        raise refusal
+    return _with_locks(change)
+
+
+def _with_locks(change: Change) -> Outcome:
+    with locking(change.counter, change.using, change.amounts) as rows:
+        if not _use_key(change):
+            return _repeat_under_locks(change, rows)
+        check(change, rows)
         reservation = _insert_reservation(change, rows) if change.reserve else None
+        made = reservation and reservation.pk
+        cause = Cause(change.kind, change.key, change.note, made)
+        for pk, amount in change.amounts.items():
+            rows.add(pk, amount, cause)
     return Outcome(rows.values, reservation)
 
 
-def _use_key(change: Change) -> bool:
-    """Record the key, and return False if this very change already has."""
-    ops: Any = change.connection.ops
-    verb = ops.insert_statement(OnConflict.IGNORE).removesuffix(" INTO")
-    suffix = ops.on_conflict_suffix_sql([], OnConflict.IGNORE, [], [])
-    table = into(change.connection, UsedKey, KEY_COLUMNS)
-    key_id, fingerprint = change.key_record
-    with change.connection.cursor() as cursor:
-        cursor.execute(f"{verb} {table} VALUES (%s, %s) {suffix}", change.key_record)
-        if cursor.rowcount:
-            return True
-    if _latest(change, UsedKey).get(pk=key_id).fingerprint != fingerprint:
-        raise _key_reused(change, "was already used for other rows or amounts")
-    return False
+def check(change: Change, rows: LockedRows) -> None:
+    """Raise if a change cannot be made to its rows, which are locked."""
+    rows.require(change.amounts, change.model)
+    if change.currency or change.kind == "transfer":
+        rows.require_one_currency(change.amounts, change.currency)
+    if change.where:
+        _check_where(change, rows)
+    if change.counter.floor is not None and change.kind != "set":
+        _check_floors(change, rows)
 
 
-def _latest(change: Change, table: Any) -> QuerySet[Any]:
-    """Return rows as last committed. On MySQL, only a lock sees past a snapshot."""
-    rows: QuerySet[Any] = table.objects.using(change.using)
-    return rows.select_for_update() if change.connection.vendor == "mysql" else rows
-
-
-def _earlier_reservation(change: Change) -> Any:
-    if not change.reserve:
-        return None
-    table, wanted = reservation_model(), Q(key=change.key, counter=change.counter.label)
-    # Without a lock if possible, so as not to wait for a checkout that confirms it.
-    for rows in table.objects.using(change.using), _latest(change, table):
-        if reservation := rows.filter(wanted).last():
-            return reservation
-    raise _key_reused(change, "made a reservation that has since been deleted")
-
-
-def _key_reused(change: Change, what: str) -> KeyReused:
-    label, key = change.model._meta.label, change.key or ""
-    return KeyReused(f"The key {key!r} of {label} {what}.", key=key, model=label)
-
-
-def _check_where(change: Change, asked: LockedRows | None) -> None:
-    """Check ``where``, which the locking read has answered if ``asked`` is given."""
-    if asked:
-        matching = {pk for pk, row in asked.found.items() if row.matches}
-    else:
-        name, matching = change.counter.model._meta.pk.name, set()
-        rows: QuerySet[Any] = QuerySet(change.model, using=change.using)
-        keys = rows.filter(change.where).order_by().values_list(name, flat=True)
-        for batch in batches(list(change.amounts)):
-            matching.update(keys.filter(**{f"{name}__in": batch}))
+def _check_where(change: Change, rows: LockedRows) -> None:
+    if change.where_reads_counter():
+        rows.take_back_all(change.amounts)
+        rows.save()
+    name = change.counter.model._meta.pk.name
+    candidates: QuerySet[Any] = QuerySet(change.model, using=change.using)
+    if change.own_test:  # Any other would lock the tables that it reads.
+        candidates = latest(candidates)
+    keys = candidates.filter(change.where).order_by().values_list(name, flat=True)
+    matching: set[Any] = set()
+    for batch in batches(list(change.amounts)):
+        matching.update(keys.filter(**{f"{name}__in": batch}))
     if failed := [pk for pk in change.amounts if pk not in matching]:
         label = change.model._meta.label
         raise ConditionFailed(
@@ -186,42 +201,215 @@ def _check_where(change: Change, asked: LockedRows | None) -> None:
 
 
 def _check_floors(change: Change, rows: LockedRows) -> None:
-    if change.counter.floor is None:
-        return
     short = [
-        Shortage(pk, negate(amount), rows.free(pk))
-        for pk, amount in change.amounts.items()
-        if amount < 0 and rows.free(pk) < negate(amount)
+        Shortage(pk, wanted, rows.free(pk))
+        for pk, wanted in change.taken().items()
+        if wanted > 0 and rows.free(pk) < wanted
     ]
-    if short and rows.any_overdue([shortage.pk for shortage in short]):
+    if short and rows.any_expired([shortage.pk for shortage in short]):
         again = (Shortage(pk, n, rows.make_room(pk, n)) for pk, n, _ in short)
         short = [each for each in again if each.available < each.requested]
     if short:
         raise change.insufficient(short)
 
 
-def _insert_reservation(change: Change, rows: LockedRows) -> Any:
-    connection, counter = change.connection, change.counter
+def _insert_reservation(change: Change, rows: LockedRows) -> Reservation:
+    connection = change.connection
     currencies = {row.currency for row in rows.found.values()}
-    (now,) = run_raw(connection, f"SELECT {NOW[connection.vendor]}")
-    expires = None if change.ttl is None else now + change.ttl
-    fields = change.reservation_fields() | {
+    expires = None if change.ttl is None else rows.now + change.ttl
+    columns = change.reservation_columns() | {
         "currency": currencies.pop() if len(currencies) == 1 else "",
-        "created": now,
+        "created": rows.now,
         "expires": expires,
     }
+    values = list(columns.values())
+    target = records.into(connection, Reservation, columns)
     returning = " RETURNING id" if connection.vendor == "postgresql" else ""
     with connection.cursor() as cursor:
         cursor.execute(
-            f"INSERT {into(connection, reservation_model(), fields)}"
-            f" VALUES ({', '.join(['%s'] * len(fields))}){returning}",
-            list(fields.values()),
+            f"INSERT {target} VALUES ({records.marks(values)}){returning}", values
         )
-        new_id = cursor.fetchone()[0] if returning else cursor.lastrowid
-    label, name = counter.label, counter.pk.to_object_id
-    reserved = [
-        (label, name(pk), negate(amount), new_id, expires)
-        for pk, amount in change.amounts.items()
-    ]
-    insert(connection, ReservedAmount, RESERVED_COLUMNS, reserved)
-    return change.new_reservation(fields | {"id": new_id})
+        pk = cursor.fetchone()[0] if returning else cursor.lastrowid
+    records.insert_shares(change.counter, connection, change.taken(), pk, expires)
+    return change.new_reservation(columns | {"id": pk})
+
+
+def _use_key(change: Change) -> bool:
+    """Record the change's key, if it has one. Return False if it is used already."""
+    if not change.key:
+        return True
+    ops: Any = change.connection.ops
+    verb = ops.insert_statement(OnConflict.IGNORE).removesuffix(" INTO")
+    suffix = ops.on_conflict_suffix_sql([], OnConflict.IGNORE, [], [])
+    target = records.into(change.connection, UsedKey, ["id", "fingerprint", "used"])
+    values = f"%s, %s, {Clock.sql(change.connection)}"
+    with change.connection.cursor() as cursor:
+        cursor.execute(f"{verb} {target} VALUES ({values}) {suffix}", change.key_record)
+        return bool(cursor.rowcount)
+
+
+def _repeat(change: Change) -> Outcome | None:
+    """Answer a repeat without locking its rows, if its key is to be seen."""
+    if not change.key:
+        return None
+    key_id, fingerprint = change.key_record
+    renamed = RENAMED + change.counter.label
+    stored = _fingerprints(change, [key_id, renamed])
+    ours = {(key_id, fingerprint)}
+    if former_names := stored.pop(renamed, "").split():
+        ours.update(map(change.key_record_under, former_names))
+        stored = _fingerprints(change, [key_id for key_id, _ in ours])
+    if not stored:
+        return None
+    if ours.isdisjoint(stored.items()):
+        raise _key_reused(change, "was already used for other rows or amounts")
+    found = change.counter.read(change.connection, change.amounts)
+    values = {pk: row.value for pk, row in found.items()}
+    return Outcome(values, _earlier_reservation(change), acted=False)
+
+
+def _fingerprints(change: Change, ids: list[str]) -> dict[str, str]:
+    return dict(records.select(change.connection, UsedKey, "id, fingerprint", ids))
+
+
+def _repeat_under_locks(change: Change, rows: LockedRows) -> Outcome:
+    """Answer a change whose key a rival has used since ``_repeat()`` looked."""
+    key_id, fingerprint = change.key_record
+    used = latest(UsedKey.objects.using(change.using)).get(pk=key_id)
+    if used.fingerprint != fingerprint:
+        raise _key_reused(change, "was already used for other rows or amounts")
+    return Outcome(rows.values, _earlier_reservation(change), acted=False)
+
+
+@fresh_reads()
+def _earlier_reservation(change: Change) -> Reservation | None:
+    if not change.reserve:
+        return None
+    theirs = Reservation.objects.using(change.using)
+    theirs = theirs.filter(key=change.key, counter=change.counter.label)
+    reservation: Any = theirs.annotate(now=Clock()).last()
+    if reads_from_snapshot(change.connection) and change.connection.in_atomic_block:
+        known = theirs.filter(pk=reservation.pk) if reservation else theirs
+        reservation = latest(known).annotate(now=Clock()).last()
+    if reservation is None:
+        raise _key_reused(change, "made a reservation that has since been deleted")
+    deadline = to_microseconds(reservation.expires)
+    late = deadline is not None and deadline <= reservation.now
+    if reservation.state == HELD and late:
+        reservation.state = EXPIRED
+    if reservation.state not in (HELD, CONFIRMED):
+        raise already_ended(reservation, "had again. Use a new key for a new one")
+    return reservation  # type: ignore[no-any-return]
+
+
+def _key_reused(change: Change, what: str) -> KeyReused:
+    label = change.model._meta.label
+    key = change.key or ""
+    return KeyReused(f"The key {key!r} of {label} {what}.", key=key, model=label)
+
+
+def _set_with_locks(change: Change) -> Outcome:
+    """Make each row's column what is on hand, less what reservations hold of it."""
+    counter = change.counter
+    for amount in change.amounts.values():
+        if amount < min(0, counter.sql(change.connection).least):
+            raise ValueError(f"The {counter.field.name} cannot be set to {amount}.")
+    pks = set(change.amounts)
+    if change.cancel:
+        pks |= _rows_of_surplus_reservations(change)
+    with locking(counter, change.using, pks) as rows:
+        if not _use_key(change):
+            return _repeat_under_locks(change, rows)
+        check(change, rows)
+        rows.take_back_all(change.amounts)
+        shares = latest(ReservedAmount.objects.using(change.using))
+        holdings = _holdings(change, shares)
+        if change.cancel and (surplus := _surplus(change, rows.found, holdings)):
+            for pk in sorted(surplus):
+                stored = rows.lock_reservation(pk, giving_back=True)
+                if stored.state == HELD:
+                    stored.end(CANCELLED)
+                rows.release(stored, change.note or f"Reservation {pk} cancelled")
+            holdings = _holdings(change, shares)
+        held = {pk: total(holdings[pk].values()) for pk in change.amounts}
+        _check_fit(change, rows, held)
+        cause = Cause("set", change.key, change.note)
+        differences = {
+            pk: subtract(on_hand, add(held[pk], rows.values[pk]))
+            for pk, on_hand in change.amounts.items()
+        }
+        if change.note:
+            rows.note([pk for pk in differences if not differences[pk]], cause)
+        for pk, difference in differences.items():
+            rows.add(pk, difference, cause)
+    return Outcome(rows.values)
+
+
+#: For each row, what each reservation holds of it, by the reservation's id.
+Holdings = defaultdict[Any, dict[int, Amount]]
+
+
+def _holdings(change: Change, shares: QuerySet[ReservedAmount]) -> Holdings:
+    counter = change.counter
+    holdings: Holdings = defaultdict(dict)
+    if not has_reservations(change.using):
+        return holdings
+    for batch in counter.records(shares, change.amounts):
+        found = batch.values_list("object_id", "reservation", "amount")
+        for object_id, reservation, amount in found:
+            pk = counter.pk.from_object_id(object_id)
+            holdings[pk][reservation] = from_database(amount, counter.field)
+    return holdings
+
+
+def _surplus(change: Change, rows: Mapping[Any, Any], holdings: Holdings) -> set[int]:
+    """Return the newest reservations, without which the others fit."""
+    excess = {
+        pk: subtract(add(total(held.values()), rows[pk].floor), change.amounts[pk])
+        for pk, held in holdings.items()
+        if pk in rows and rows[pk].floor is not None
+    }
+    by_reservation = defaultdict(list)
+    for pk in excess:
+        for reservation in holdings[pk]:
+            by_reservation[reservation].append(pk)
+    surplus = set()
+    for reservation, pks in sorted(by_reservation.items(), reverse=True):
+        if any(excess[pk] > 0 for pk in pks):
+            surplus.add(reservation)
+            for pk in pks:
+                excess[pk] = subtract(excess[pk], holdings[pk][reservation])
+    return surplus
+
+
+@fresh_reads()
+def _rows_of_surplus_reservations(change: Change) -> set[Any]:
+    """Foresee the other rows of the baskets to cancel, to lock all rows in order."""
+    holdings = _holdings(change, live(change.using))
+    rows = change.counter.read(change.connection, holdings)
+    reservations = Reservation.objects.using(change.using)
+    surplus = reservations.in_bulk(_surplus(change, rows, holdings))
+    return {pk for reservation in surplus.values() for pk in reservation.amounts}
+
+
+def _check_fit(change: Change, rows: LockedRows, held: dict[Any, Amount]) -> None:
+    if change.counter.floor is None:
+        return
+    room = {
+        pk: subtract(on_hand, rows.found[pk].floor or 0)
+        for pk, on_hand in change.amounts.items()
+    }
+    if short := [
+        Shortage(pk, held[pk], room[pk]) for pk in room if room[pk] < held[pk]
+    ]:
+        label = change.model._meta.label
+        pk, reserved, available = short[0]
+        problem = f"{label} {pk} cannot have {change.amounts[pk]} on hand"
+        if available < 0:
+            problem += f", since its floor is {rows.found[pk].floor}."
+        else:
+            problem += (
+                f", since {reserved} are reserved and only {available} would fit. Pass"
+                " cancel=True to cancel the newest reservations until the rest fit."
+            )
+        raise change.counter.error(problem, model=label, shortages=short)

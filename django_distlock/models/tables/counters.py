@@ -1,7 +1,7 @@
 """The tables behind reservations, keys and journals, for stock and balances alike.
 
 They are in the same database as the rows that they describe, so that a change and
-its records commit together. ``Reservation`` itself is in ``models/reservations.py``.
+its records commit together. ``Reservation`` itself is in ``models/counters``.
 
 In each table, ``counter`` names a column, as ``"shop.product.stock"``, and
 ``object_id`` is a row's primary key as text.
@@ -12,7 +12,7 @@ from __future__ import annotations
 from datetime import date, datetime, time, timedelta
 from datetime import timezone as zones
 from decimal import Context, Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from django.apps import apps
 from django.conf import settings
@@ -36,8 +36,14 @@ else:
 #: The longest key, and on MySQL the longest primary key as text.
 MAX_TEXT = 255
 #: What an ``AmountField`` holds on MySQL, whose decimals must have a fixed size.
-MYSQL_DIGITS, MYSQL_PLACES = 65, 24
-EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=zones.utc), timedelta(microseconds=1)
+MYSQL_DIGITS = 65
+MYSQL_PLACES = 24
+EPOCH = datetime(1970, 1, 1, tzinfo=zones.utc)
+MICROSECOND = timedelta(microseconds=1)
+#: Added to ``counter`` in the records of a deleted row whose key is used again.
+DELETED = " (deleted)"
+#: Begins the ``id`` of the ``UsedKey`` that lists the former names of a counter.
+RENAMED = "renamed to "
 
 
 class ExactTextField(AnyField):
@@ -129,7 +135,8 @@ def in_microseconds(value: Any) -> Any:
     if isinstance(value, Now):
         return Clock()
     if isinstance(value, CombinedExpression):
-        one, other = in_microseconds(value.lhs), in_microseconds(value.rhs)
+        one = in_microseconds(value.lhs)
+        other = in_microseconds(value.rhs)
         return CombinedExpression(one, value.connector, other, ClockField())
     if isinstance(value, models.Value):
         if isinstance(value.value, timedelta):
@@ -220,19 +227,52 @@ class ReservedAmount(models.Model):
 
 
 class UsedKey(models.Model):
-    """Proof that the change with some ``key`` was committed."""
+    """Proof that the change with some ``key`` was committed.
+
+    Digests cannot follow a rename. So a renamed counter has one more row, whose ``id``
+    is ``RENAMED`` and its name, and whose ``fingerprint`` lists its former names.
+    """
 
     #: A digest of the model's label and the key.
     id = ExactTextField(primary_key=True)
     #: A digest of the change's column, rows and amounts.
     fingerprint = ExactTextField()
+    #: Null if it was used before this column was added.
+    used = ClockField(null=True)
 
     class Meta:
         default_permissions = ()
 
 
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "Journal entries cannot be changed or deleted. To correct one, make another"
+        " change to its row."
+    )
+
+
+class JournalQuerySet(models.QuerySet["JournalEntry"]):
+    def update(self, **kwargs: Any) -> NoReturn:
+        _refuse()
+
+    def delete(self) -> NoReturn:
+        _refuse()
+
+
 class JournalEntry(models.Model):
     """One change to one row's stock or balance."""
+
+    class Kind(models.TextChoices):
+        OPEN = "open", _("opening value")
+        ADD = "add", _("added")
+        TAKE = "take", _("taken")
+        TRANSFER = "transfer", _("transferred")
+        SET = "set", _("set on hand")
+        EDIT = "edit", _("edited")
+        RESERVE = "reserve", _("reserved")
+        RELEASE = "release", _("given back")
+        CONFIRM = "confirm", _("confirmed")
+        RECONCILE = "reconcile", _("reconciled")
 
     counter = ExactTextField()
     object_id = ExactTextField()
@@ -242,6 +282,16 @@ class JournalEntry(models.Model):
     at: models.DateTimeField[Any, datetime] = models.DateTimeField(_("time"))
     key = ExactTextField(_("key"), null=True)
     note: models.TextField[str, str] = models.TextField(_("note"))
+    #: Empty if the entry was stored before this column was added.
+    kind: models.CharField[str, str] = models.CharField(
+        _("kind"), max_length=10, choices=Kind, db_default=""
+    )
+    #: Not a foreign key, since entries outlive their reservation.
+    reservation_id: models.BigIntegerField[Any, int | None] = models.BigIntegerField(
+        _("reservation"), null=True
+    )
+
+    objects = JournalQuerySet.as_manager()
 
     class Meta:
         verbose_name = _("journal entry")
@@ -251,19 +301,28 @@ class JournalEntry(models.Model):
             models.Index(
                 fields=["counter", "object_id", "id"], name="django_distlock_entry_row"
             ),
+            models.Index(fields=["key"], name="django_distlock_entry_key"),
         )
 
     def __str__(self) -> str:
         return f"{self.amount:+} on {self.counter} of {self.object_id}"
 
+    def save(self, **kwargs: Any) -> None:  # type: ignore[override]
+        if not self._state.adding:
+            _refuse()
+        super().save(**kwargs | {"force_insert": True})
+
+    def delete(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse()
+
     @classmethod
     def from_db(cls, *args: Any, **kwargs: Any) -> JournalEntry:
         """Give the numbers their column's type: 5 for a stock, 5.00 for a balance."""
         entry = super().from_db(*args, **kwargs)
-        loaded = vars(entry)
-        if "counter" in loaded and (field := named_field(entry.counter)):
-            for name in loaded.keys() & {"amount", "value"}:
-                loaded[name] = from_database(loaded[name], field)
+        deferred = entry.get_deferred_fields()
+        if "counter" not in deferred and (field := named_field(entry.counter)):
+            for name in {"amount", "value"} - deferred:
+                setattr(entry, name, from_database(getattr(entry, name), field))
         return entry
 
 
