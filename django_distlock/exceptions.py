@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
+from django.db import OperationalError
 
 if TYPE_CHECKING:
     from django_distlock.records import LockRecord
@@ -61,8 +62,11 @@ class Deadlock(LockError):
         self.cycle = list(cycle)
 
 
-class StaleSnapshot(LockError):
-    """The open transaction could not see what the lock's last holder wrote."""
+class StaleSnapshot(LockError, OperationalError):
+    """The open transaction could not see what the lock's last holder wrote.
+
+    It is an ``OperationalError`` so that whatever retries transactions retries it.
+    """
 
 
 class TooManyLocks(LockError, ValueError):
