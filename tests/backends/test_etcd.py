@@ -1,6 +1,7 @@
 """What is etcd's own: keys, leases, logins, TLS and protobuf."""
 
 import base64
+import copy
 import os
 import subprocess
 import sys
@@ -101,7 +102,7 @@ def test_a_key_that_is_used_again_is_not_taken_for_the_one_ahead(store):
 
 
 def test_a_member_that_lags_does_not_pass_an_earlier_key_off_as_the_one_ahead(store):
-    backend, watcher = get_backend(), Watcher("", 1, lambda: None)
+    backend, watcher = get_backend(), Watcher(1, lambda: None)
     earlier, marker = lock("a").acquire(), lock("b").acquire()
     # Such a member has yet to delete one key, and to put the next on the same stem.
     ahead = f"{earlier._acquisition.claims['a'].state.key_prefix}{2**40}"
@@ -160,11 +161,23 @@ def test_a_revoked_lease_is_a_loss_and_is_replaced(store):
 def test_a_put_that_lands_after_its_delete_is_swept_away(store):
     with proxied(store, LEASE=6) as (proxy,), lock("other"):
         proxy.drop_reply_to(b"unanswered")
-        with lock("a", label="unanswered") as held:
-            place = held._acquisition.claims["a"].state
+        with lock("a", label="unanswered"):
+            (place,) = get_backend()._doubtful
         late = base64.b64encode(place.key_prefix.encode()).decode()
-        store.server.call("kv/put", key=late, lease=place.session.id)
+        note = base64.b64encode(place.note).decode()
+        store.server.call("kv/put", key=late, value=note, lease=place.session.id)
         eventually(lambda: place.key_prefix not in leases_by_key(store))
+
+
+def test_copies_of_one_memory_snapshot_do_not_share_a_key(store, settings):
+    settings.DISTLOCK = settings.DISTLOCK | {"copy": settings.DISTLOCK["default"]}
+    assert is_free("warm")
+    get_backend("copy")._lease = copy.deepcopy(get_backend()._lease)
+    with lock("a") as held:
+        assert not is_free("a", backend="copy")
+        with lock("b", backend="copy") as other:
+            get_backend("copy").renew([other._acquisition.claims["b"]])
+        assert held.token
 
 
 def test_compaction_does_not_disturb_a_waiter(store):

@@ -12,12 +12,9 @@ from datetime import datetime, timezone
 import psutil
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from hypothesis import given
-from hypothesis import strategies as st
 
 from django_distlock import BackendUnavailable, held_locks, lock
-from django_distlock.backends.ordered.backend import WAITING
-from django_distlock.backends.ordered.queues import only_ahead
+from django_distlock.backends.ordered import WAITING
 from django_distlock.locks import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
 from tests.support.released import released
@@ -34,9 +31,7 @@ REQUESTS = {"zookeeper": "packets_received", "etcd": "grpc_server_msg_received_t
 WATCHES = {"zookeeper": "watch_count", "etcd": "etcd_debugging_mvcc_watcher_total"}
 
 
-def await_watches(store, count, waiters=1):
-    """Wait for watches on keys that are ahead. On ZooKeeper, waiters add their own."""
-    count += waiters if store.name == "zookeeper" else 0
+def await_watches(store, count):
     eventually(lambda: store.server.metric(WATCHES[store.name]) == count)
 
 
@@ -176,7 +171,7 @@ def test_a_waiter_stays_out_when_those_just_ahead_leave(store, spawn):
             quitters.append(spawn(hold, "a", {"timeout": None}))
             await_waiters("a", count)
         last = in_thread(lock("a", timeout=60).acquire)
-        await_watches(store, 1 + 2 + 2, waiters=3)
+        await_watches(store, 3)
         for quitter in quitters:
             quitter.signal(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
@@ -185,12 +180,6 @@ def test_a_waiter_stays_out_when_those_just_ahead_leave(store, spawn):
         await_watches(store, 1)
         assert not last.done()
     last.result(10).release()
-
-
-@given(st.lists(st.integers(0, 7), unique=True), st.sets(st.integers(1, 7)))
-def test_another_waiters_read_counts_only_if_it_shows_nobody_else_ahead(queue, others):
-    expected = 0 in queue and others.issuperset(queue[: queue.index(0)])
-    assert only_ahead(queue, 0, list(others)) == expected
 
 
 def test_a_waiter_whose_own_key_is_gone_does_not_enter_without_one(store):
@@ -258,7 +247,7 @@ def test_a_hand_over_takes_few_requests_however_many_wait(store):
     for waiter in waiters:
         waiter.result(30)
     assert store.server.metric(REQUESTS[store.name]) - before < 8 * 200
-    await_watches(store, 0, waiters=0)
+    await_watches(store, 0)
 
 
 def test_thousands_of_locks_are_taken_renewed_and_listed_in_batches(store):

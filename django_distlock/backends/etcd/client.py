@@ -111,11 +111,10 @@ class MemberChannel:
 
     def log_in(self, user: str, password: str, seconds: float) -> None:
         request = AUTHENTICATE.request(name=user, password=password)
+        authenticate = AUTHENTICATE.bind(self._grpc.unary_unary)
         try:
             # Without the old token: etcd refuses even a login that has an expired one.
-            login = AUTHENTICATE.bind(self._grpc.unary_unary)(
-                request, seconds, METADATA
-            )
+            login = authenticate(request, seconds, METADATA)
             self.metadata = (*METADATA, ("token", login.token))
         except grpc.RpcError as error:
             # Clients may be given their passwords before the server asks for any.
@@ -192,7 +191,8 @@ class WatchStream:
                 if reply.created:
                     self._keys[reply.watch_id], answers = self._unconfirmed.popleft()
                     answers.put(True)
-                key, events = self._keys.get(reply.watch_id), reply.events
+                key = self._keys.get(reply.watch_id)
+                events = reply.events
                 # A member that lags can still report an earlier key with the same id.
                 if key and events and events[-1].kv.mod_revision > number_of(key):
                     self._finish(reply.watch_id, key)
@@ -304,7 +304,9 @@ class EtcdClient:
         return proxy.call(lambda: self._run_here(action, retry), retry.remaining() + 1)
 
     def _run_here(self, action: Callable[[MemberChannel], T], retry: Retry) -> T:
-        this_call, channel, endpoints = object(), None, self._endpoints
+        this_call = object()
+        channel = None
+        endpoints = self._endpoints
         try:
             with self._mutex:
                 self._calls.add(this_call)
@@ -331,7 +333,8 @@ class EtcdClient:
     def _explain(
         self, error: grpc.RpcError, channel: MemberChannel, retry: Retry
     ) -> Exception:
-        code, details = error.code(), error.details() or error.code().name
+        code = error.code()
+        details = error.details() or code.name
         if "requested lease not found" in details:
             return LeaseGone(details)
         if self._endpoints.user and any(text in details for text in STALE_TOKEN):
@@ -363,16 +366,15 @@ class EtcdClient:
                 self._stream.cancel()
 
     def _disconnect(self) -> None:
-        channel, stream = self.channel, self._stream
-        self.channel = self._stream = None
-        if channel:
+        if channel := self.channel:
             channel.close()
-        if stream:
+        if stream := self._stream:
             stream.thread.join(self._io_timeout)
+        self.channel = self._stream = None
 
     def close(self) -> None:
-        proxy, self._proxy = self._proxy, None
-        if proxy:
+        if proxy := self._proxy:
+            self._proxy = None
             proxy.stop()
         self._disconnect()
 

@@ -11,17 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
-from urllib.parse import quote
+from typing import Any, NamedTuple
 
 from django_distlock.backends.claims import count_granted
-from django_distlock.utils.keys import to_bytes
-
-SessionT = TypeVar("SessionT")
 
 
 @dataclass(eq=False, slots=True)
-class QueueEntry(Generic[SessionT]):
+class QueueEntry:
     """Where a claim stands in its queue. It is the claim's ``state``."""
 
     folder: str
@@ -30,7 +26,7 @@ class QueueEntry(Generic[SessionT]):
     #: The claim's description for listings, which is stored as the key's value.
     note: bytes
     #: The ZooKeeper session or etcd lease that the key ends with; None until sent.
-    session: SessionT | None = None
+    session: Any = None
     #: The whole key, once the store has answered with its number.
     key: str = ""
     #: The store's version of the key when it was created.
@@ -39,11 +35,10 @@ class QueueEntry(Generic[SessionT]):
     created_folder: bool = False
     #: How many keys were ahead of it when it last looked.
     position: int = 0
-    #: The nearest keys that are in its way, and whether there are more ahead of them.
+    #: The nearest keys that are in its way.
     blockers: Sequence[str] = ()
-    more_ahead: bool = False
     #: Whether it has told other processes that it is still waiting.
-    marked_waiting: bool = False
+    marked: bool = False
 
     @property
     def key_prefix(self) -> str:
@@ -54,11 +49,6 @@ class QueueEntry(Generic[SessionT]):
 class KeyMode(NamedTuple):
     shared: bool
     limit: int
-
-
-def root_of(path: str, prefix: str) -> str:
-    suffix = f":{quote(to_bytes(prefix), safe='')}" if prefix else ""
-    return f"{path}/distlock{suffix}"
 
 
 def folder_of(key: str) -> str:
@@ -83,35 +73,21 @@ def count_holders(queue: Iterable[str]) -> int:
     return count_granted(map(mode_of, queue))
 
 
-def only_ahead(queue: list[str], key: str, others: Sequence[str]) -> bool:
-    """Return whether the queue has the key, and nothing ahead of it but the others."""
-    front = queue[: len(others) + 1]
-    return key in front and set(front[: front.index(key)]).issubset(others)
-
-
 @dataclass(eq=False)
 class Watcher:
     """What one waiter has heard of the keys that it watches."""
 
-    own_key: str
-    #: How many other keys must go before it is worth waking.
+    #: How many keys must go before it is worth waking.
     needed: int
     wake: Callable[[], None]
     gone: set[str] = field(default_factory=set)
-    #: True once a watch has ended early, so that a deletion could be missed.
-    cut_short: bool = False
-
-    @property
-    def has_news(self) -> bool:
-        enough = len(self.gone) >= self.needed
-        return enough or self.cut_short or self.own_key in self.gone
+    has_news: bool = False
 
     def hear(self, key: str, deleted: bool) -> None:
-        if deleted:
-            self.gone.add(key)
-        else:
-            self.cut_short = True
-        if self.has_news:
+        self.gone.add(key)
+        # After a watch that has ended early, a deletion could be missed.
+        if len(self.gone) >= self.needed or not deleted:
+            self.has_news = True
             self.wake()
 
 

@@ -77,7 +77,7 @@ def read_endpoints(
     option_names: Collection[str],
 ) -> Endpoints:
     """Read a backend's settings. ``schemes`` says of each whether it means TLS."""
-    given, known = config.options, ["user", "password", *option_names]
+    known = ["user", "password", *option_names]
     try:
         endpoints = _read_location(config, port, schemes)
     except ValueError:
@@ -86,9 +86,9 @@ def read_endpoints(
             " may begin with user:password@ (percent-encode an @ in either) and end in"
             " a /path."
         ) from None
-    if unknown := sorted(given.keys() - known):
+    if unknown := sorted(config.options.keys() - known):
         raise config.error(f"unknown OPTIONS {unknown}. The keys are {known}.")
-    options = {key: value for key, value in given.items() if value not in (None, "")}
+    options = {k: v for k, v in config.options.items() if v not in (None, "")}
     user = options.pop("user", endpoints.user)
     password = options.pop("password", endpoints.password)
     if not (isinstance(user, str) and isinstance(password, str)):
@@ -102,7 +102,10 @@ def _read_location(
     config: BackendConfig, port: int, schemes: Mapping[str, bool]
 ) -> Endpoints:
     """Read URLs, each of which may have several servers. Raise ``ValueError``."""
-    servers, paths, secure, logins = [], set(), set(), set()
+    servers = []
+    paths = set()
+    secure = set()
+    logins = set()
     for url in split_location(config.location):
         if not isinstance(url, str):
             raise ValueError
@@ -127,18 +130,17 @@ def _read_location(
         raise ValueError
     if max(len(paths), len(secure), len(logins)) > 1:
         raise config.error("LOCATION's servers must agree on scheme, user and path.")
-    return Endpoints(
-        tuple(dict.fromkeys(servers)),
-        next(iter(paths), ""),
-        next(iter(secure), None),
-        *next(iter(logins), ("", "")),
-    )
+    user, password = next(iter(logins), ("", ""))
+    path = next(iter(paths), "")
+    unique = tuple(dict.fromkeys(servers))
+    return Endpoints(unique, path, next(iter(secure), None), user, password)
 
 
 def _read_address(address: str, default_port: int) -> tuple[str, str]:
     """Turn ``host[:port][/path]`` into ``host:port`` and the path."""
     url = urlsplit(f"//{address}", allow_fragments=False)
-    host, parts = url.hostname or "", [part for part in url.path.split("/") if part]
+    host = url.hostname or ""
+    parts = [part for part in url.path.split("/") if part]
     valid = HOST.fullmatch(host) and all(map(PATH_PART.fullmatch, parts))
     if not valid or url.query or url.port == 0:
         raise ValueError

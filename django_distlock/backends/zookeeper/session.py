@@ -287,7 +287,9 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         """Wait for kazoo's sockets, and meanwhile give it the callers' requests."""
         # Logging in or out, kazoo would wait for a silent server for many seconds.
         in_a_hurry = self.over or self._disconnected_at < math.inf
-        deadline = monotonic() + (self._timeout_per_server if in_a_hurry else seconds)
+        if in_a_hurry:
+            seconds = self._timeout_per_server
+        deadline = monotonic() + seconds
         # Only between two messages does it also listen for new requests.
         wakers = [self._wake_reader] if len(readers) > 1 and not in_a_hurry else []
         while True:
@@ -324,7 +326,8 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         return self.over
 
     def _on_login(self, lease: float) -> None:
-        self.lease, self._disconnected_at = lease, math.inf
+        self.lease = lease
+        self._disconnected_at = math.inf
         self._problem = "the connection was lost"
 
     def _on_state(self, state: str) -> None:
