@@ -244,6 +244,7 @@ class OrderedBackend(BaseBackend[QueueEntry]):
                         yield claim.pause(mark_at - monotonic())
                     else:
                         entry.marked = True
+                        entry.note = claim.note()  # It now says that it is queued.
                         request(self.write_note, entry, WAITING + entry.note, True)
             if not claim.waiting:
                 return

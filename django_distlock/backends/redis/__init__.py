@@ -37,8 +37,6 @@ class RedisState:
     key: bytes
     #: Whether the lock is known to have a queue. Without one, a release is quicker.
     has_queue: bool = False
-    #: Whether the server knows when the claim got the lock, as it does for a waiter.
-    timed: bool = False
 
 
 Claims = Sequence[Claim[RedisState]]
@@ -123,7 +121,7 @@ class RedisBackend(BaseBackend[RedisState]):
 
     def wait(self, claim: Claim[RedisState]) -> Iterator[Pause]:
         key = self.commands.key(claim.name)
-        claim.state = RedisState(key, has_queue=True, timed=True)
+        claim.state = RedisState(key, has_queue=True)
         any_command = [script.run(key)]
         started = monotonic()
         while claim.waiting:
@@ -245,15 +243,6 @@ class RedisBackend(BaseBackend[RedisState]):
 
     def publish(self, claims: Claims) -> None:
         self.servers.watch()
-        # These names were free, but their callers had waited for others.
-        late = [claim for claim in claims if claim.waited and not _state(claim).timed]
-        for batch in batches(late):
-            notes = [
-                script.run(_state(c).key, b"describe", c.id, c.note()) for c in batch
-            ]
-            self.call(notes, self.io_timeout)
-            for claim in batch:
-                _state(claim).timed = True
 
     def rest(self, keep: int = 1) -> None:
         self._loops.reclaim()
