@@ -1,8 +1,9 @@
 PYTHON ?= python3
 SHOP = .venv/bin/python example_project/manage.py
-TOX = tests/with-servers .venv-tox/bin/tox run
+TOX = tests/with-servers .venv-tox/bin/tox
+AT_LENGTH = --full -rP --show-capture=stdout $(ARGS)
 
-.PHONY: demo serve test faults soak bench docs
+.PHONY: demo serve quick test faults soak bench docs
 
 demo: .venv/ready
 	$(SHOP) migrate --verbosity 0
@@ -11,21 +12,28 @@ demo: .venv/ready
 serve: .venv/ready
 	$(SHOP) serve
 
+# What needs no server, and is not marked as slow.
+quick: .venv-tox/ready
+	$(TOX) run -e lint,all -- --store none --store locmem --store sqlite -m "not slow" \
+		$(addprefix tests/,contract core jobs models operations views test_docs.py) $(ARGS)
+
+# The first is installed alone, since two builds at once would share a folder.
 test: .venv-tox/ready
-	$(TOX)
+	$(TOX) run -e all --notest
+	$(TOX) run-parallel --parallel 2 --parallel-no-spinner
 
 faults: .venv-tox/ready
-	$(TOX) -e all -- tests/faults --ignore tests/faults/test_endurance.py --full -n 4 --dist worksteal -rP --show-capture=stdout $(ARGS)
+	$(TOX) run -e all -- tests/faults --ignore tests/faults/test_endurance.py $(AT_LENGTH)
 
 soak: .venv-tox/ready
-	$(TOX) -e all -- tests/faults/test_endurance.py --full -n 4 --dist worksteal -rP --show-capture=stdout $(ARGS)
-	$(TOX) -e deployments -- --full $(ARGS)
+	$(TOX) run -e all -- tests/faults/test_endurance.py $(AT_LENGTH)
+	$(TOX) run -e deployments -- --full $(ARGS)
 
 bench: .venv-tox/ready
-	$(TOX) -e bench -- $(ARGS)
+	$(TOX) run -e bench -- $(ARGS)
 
 docs: .venv-tox/ready
-	$(TOX) -e docs
+	$(TOX) run -e docs
 
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv

@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import signal
@@ -40,8 +41,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--store",
         action="append",
-        choices=sorted(STORES),
-        help="test only on this store, and skip tests that use none; repeatable",
+        choices=[*sorted(STORES), "none"],
+        help='test only on this store, or with "none" what uses no store; repeatable',
     )
     parser.addoption(
         "--full", action="store_true", help="run faults and soaks at length"
@@ -74,7 +75,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def store_of(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        return params.get("store", "")
+        return params.get("store", "none")
 
     if not config.getoption("full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
@@ -82,6 +83,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if store_of(item) in wanted]
     # Each worker gets tests that are next to each other, and so starts few servers.
     items.sort(key=store_of)
+
+
+def pytest_collection_finish():
+    # Or each full collection of garbage would go through thousands of tests.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

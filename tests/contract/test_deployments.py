@@ -74,33 +74,6 @@ def test_cancelling_at_any_point_leaves_nothing_held_or_queued(store):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("names", [1, 1000])
-@pytest.mark.slow
-def test_a_thousand_waiters_need_few_threads_and_connections(spawn, names):
-    everything = [f"n{n}" for n in range(names)]
-
-    def wait_in_tasks():
-        async def enter(name):
-            async with lock(name, timeout=100):
-                served.append(name)
-
-        async def main():
-            tasks = [asyncio.create_task(enter(f"n{n % names}")) for n in range(1000)]
-            await asyncio.gather(*tasks)
-
-        served = []
-        asyncio.run(main())
-        return len(served)
-
-    with lock(*everything):
-        peer = spawn(wait_in_tasks)
-        eventually(lambda: sum(r.state == "waiting" for r in held_locks()) == 1000, 60)
-        process = psutil.Process(peer.pid)
-        assert process.num_threads() < 40
-        assert process.num_fds() < 120
-    assert peer.result(100) == 1000
-
-
 def test_a_task_that_is_cancelled_on_every_turn_leaves_nothing(store):
     async def enter():
         async with lock("a"):

@@ -1,5 +1,6 @@
 """Real deployments, many forks, many locks and a soak; longer with ``--full``."""
 
+import asyncio
 import gc
 import os
 import threading
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from django_distlock import lock
+from django_distlock import held_locks, lock
 from tests.app.models import Tally
 from tests.support.locks import in_thread, is_free
 from tests.support.programs import post, web_server
@@ -105,6 +106,36 @@ def test_one_process_keeps_thousands_of_locks_through_several_leases(
     assert not is_free("n0")
     peer.resume()
     assert peer.result(300) == 0
+
+
+@pytest.mark.parametrize("one_name", [True, False])
+def test_a_crowd_of_waiters_needs_few_threads_and_connections(spawn, scale, one_name):
+    count = scale(250, 1000)
+    names = ["n" if one_name else f"n{n}" for n in range(count)]
+
+    def wait_in_tasks():
+        async def enter(name):
+            async with lock(name, timeout=100):
+                served.append(name)
+
+        async def main():
+            await asyncio.gather(*map(enter, names))
+
+        served = []
+        asyncio.run(main())
+        return len(served)
+
+    def all_wait():
+        time.sleep(0.1)  # A listing this long would starve them if it ran on and on.
+        return sum(record.state == "waiting" for record in held_locks()) == count
+
+    with lock(*names):
+        peer = spawn(wait_in_tasks)
+        eventually(all_wait, 60)
+        process = psutil.Process(peer.pid)
+        assert process.num_threads() < 40
+        assert process.num_fds() < 120
+    assert peer.result(100) == count
 
 
 def test_a_soak_leaves_everything_flat(store, spawn, scale):

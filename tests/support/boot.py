@@ -1,5 +1,6 @@
 """Imported once by the process that peers are forked from, to make them start fast."""
 
+import gc
 import importlib
 import os
 from contextlib import suppress
@@ -12,7 +13,10 @@ for module in (
     "cloudpickle",
     "django.test",
     "pytest",
+    "django_distlock.locks",
     "django_distlock.backends.database",
+    "django_distlock.backends.etcd",
+    "django_distlock.backends.zookeeper",
     "django_distlock.backends.redis",
     "django_distlock.backends.redlock",
     "django.db.backends.postgresql.base",
@@ -20,3 +24,5 @@ for module in (
 ):
     with suppress(ImportError, django.core.exceptions.ImproperlyConfigured):
         importlib.import_module(module)
+# Or a peer's first collection of garbage would copy all of this process's memory.
+gc.freeze()
