@@ -47,6 +47,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full", action="store_true", help="run faults and soaks at length"
     )
+    parser.addoption(
+        "--server-side-binding",
+        action="store_true",
+        help="turn on that option of psycopg 3; use it with --store postgresql",
+    )
     parser.addoption("--seed", type=int, default=1, help="for the schedule of faults")
 
 
@@ -117,9 +122,11 @@ def store(request, django_db_blocker):
         def configure(database=(), **overrides):
             stack.close()
             entry = store.entry(**{"KEY_PREFIX": store.prefix} | overrides)
-            stack.enter_context(
-                site(store.database | dict(database), {"default": entry})
-            )
+            database = store.database | dict(database)
+            if request.config.getoption("server_side_binding"):
+                binding = {"server_side_binding": True}
+                database["OPTIONS"] = binding | database.get("OPTIONS", {})
+            stack.enter_context(site(database, {"default": entry}))
 
         store.configure = configure
         configure()
