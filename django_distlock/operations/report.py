@@ -19,7 +19,7 @@ from django.utils.translation import gettext as _
 from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.jobs.rows import is_alive
-from django_distlock.jobs.schedule import SECOND
+from django_distlock.jobs.schedule import SECOND, next_due
 from django_distlock.locks import find_cycles, get_backend, list_records
 from django_distlock.models.tables import Clock, Job
 from django_distlock.operations.history import (
@@ -82,11 +82,12 @@ class JobStatus:
     per: float | None
     #: Or else its cron expression and time zone.
     cron: str | None
-    started: datetime
+    #: Its last run, unless it has had none.
+    started: datetime | None
     seconds: float | None
     host: str
     pid: int
-    #: "running", "succeeded", "failed" or "interrupted".
+    #: "running", "succeeded", "failed" or "interrupted"; or empty.
     outcome: str
     #: When its next run should start, if it has a schedule.
     due: datetime | None = None
@@ -177,10 +178,10 @@ def _add_blockers(
 
 
 def _jobs(report: Report) -> Iterator[JobStatus]:
-    """Yield each job that has ever run, the latest first."""
+    """Yield each job that has run or has a schedule, the latest first."""
     listed = {status.alias for status in report.backends if status.ok}
     held = {(status.backend, status.name) for status in report.locks if status.holders}
-    jobs = Job.objects.using(router.db_for_write(Job)).exclude(started=0)
+    jobs = Job.objects.using(router.db_for_write(Job)).exclude(started=0, cron=None)
     now = jobs.values_list(Clock(), flat=True).first() or 0
     for job in jobs.order_by("-started", "pk"):
         status = _job_status(job, now)
@@ -201,13 +202,13 @@ def _job_status(job: Job, now: int) -> JobStatus:
         backend=job.backend,
         per=job.period / SECOND or None,
         cron=None if job.period else job.cron,
-        started=to_datetime(job.started / SECOND),
+        started=to_datetime(job.started / SECOND) if job.started else None,
         seconds=job.finished and (job.finished - job.started) / SECOND,
         host=job.host,
         pid=job.pid,
         outcome=job.outcome,
     )
-    if due := job.period and job.anchor + job.period:
+    if due := next_due(job):
         interval = job.period or due - job.anchor
         status.due = to_datetime(due / SECOND)
         status.overdue = now > due + min(GRACE * interval, LONGEST_GRACE)

@@ -17,7 +17,6 @@ from django.db import connections, transaction
 
 from django_distlock import LockLost, atomic_lock, lock, once
 from django_distlock.management.commands import distlock_status
-from django_distlock.models.tables import Job
 from django_distlock.operations.report import gather
 from django_distlock.testing import advance
 from tests.app.models import Tally
@@ -150,8 +149,10 @@ def test_every_job_is_listed_and_the_overdue_come_first():
 
     once("daily", per="1d")(lambda: None)()
     once("hourly", per="1h")(lambda: None)()
-    once("yearly", cron="* * * * *")(lambda: None)()
-    Job.objects.filter(name='"yearly"').update(cron="0 0 1 1 * UTC")
+    far = (datetime.now().month + 5) % 12 + 1
+    once("yearly", cron=f"0 0 1 {far} *")(lambda: None)()
+    assert (jobs("yearly")[0]["started"], jobs("yearly")[0]["outcome"]) == (None, "")
+    assert "not run yet" in command("distlock_status", "yearly")[0]
     for number in range(250):
         once(f"sync:{number}", per="1d")(lambda: None)()
     assert not any(job["overdue"] for job in jobs())
@@ -166,6 +167,8 @@ def test_every_job_is_listed_and_the_overdue_come_first():
     (daily,) = jobs("dai*")
     started, due = map(datetime.fromisoformat, (daily["started"], daily["due"]))
     assert (due - started).total_seconds() == pytest.approx(86_400, abs=1)
+    with advance("367d"):
+        assert jobs("yearly")[0]["overdue"]
 
 
 @pytest.mark.stores("redis+sqlite")

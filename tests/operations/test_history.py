@@ -30,6 +30,7 @@ from tests.app.models import Item, Tally
 from tests.operations.test_commands import HOSTILE, command
 from tests.support.history import count_rows, happened, history
 from tests.support.locks import in_thread, together
+from tests.support.released import released
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
 
@@ -152,6 +153,38 @@ def test_a_name_finds_the_template_that_it_was_counted_under(template, name):
     for text in name, name.upper(), re.search("order.7", name, re.I)[0]:
         found = gather(history=HOUR, search=Search(text=text)).history.troubles
         assert [trouble.template for trouble in found] == [template]
+
+
+@pytest.mark.slow
+def test_the_history_that_version_0_2_stored_still_opens(database):
+    old = "866c116"
+    with released(STORES_HISTORY, old) as process:
+        stored = process.result()
+    for entry in stored:
+        entry["holder"]["blocking"] = False
+    assert [(entry["timeouts"], entry["forced"]) for entry in stored] == [(1, 1)]
+    assert list(history("order:{pk}").values()) == stored
+    # It named whoever a waiter saw first, so a holder that was timed counts for more.
+    report("wait", "order:{pk}", 0.3, "order:8", site="slow.py:1")
+    assert history()["order:{pk}"]["holder"]["site"] == "slow.py:1"
+
+
+STORES_HISTORY = """
+import io
+from django.core.management import call_command
+from django_distlock import LockTimeout, lock
+from django_distlock.operations.recorder import current_recorder
+
+held = lock("order:7", label="first").acquire()
+try:
+    lock("order:{pk}", timeout=0.2)(lambda pk: None)(7)
+except LockTimeout:
+    call_command("distlock_release", "order:7", "--noinput", stdout=io.StringIO())
+current_recorder().flush(20)
+out = io.StringIO()
+call_command("distlock_status", "order:{pk}", history="1h", json=True, stdout=out)
+say(json.loads(out.getvalue())["history"])
+"""
 
 
 @pytest.mark.django_db

@@ -26,9 +26,9 @@ def chromium():
 def log_in(browser, url, **context):
     page = browser.new_context(**context).new_page()
     page.goto(url)
-    page.fill("#id_username", "admin")
-    page.fill("#id_password", "admin")
-    page.click("input[type=submit]")
+    page.fill("[name=username]", "admin")
+    page.fill("[name=password]", "admin")
+    page.press("[name=password]", "Enter")
     page.wait_for_url(url)
     return page
 

@@ -166,9 +166,9 @@ class Command(LockCommand):
             cells: dict[str, object] = {
                 "job": job.name,
                 "per": brief(job.per) if job.per else job.cron or "",
-                "started": f"{age(job.started, report.now)} ago",
+                "started": f"{age(job.started, report.now)} ago" if job.started else "",
                 "host": job.host,
-                "outcome": job.outcome,
+                "outcome": job.outcome or "not run yet",
                 "next": _next_run(job, report.now),
             }
             yield self.style.ERROR if job.failed or job.overdue else str, cells
