@@ -7,7 +7,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import IntegrityError, OperationalError, connection, transaction
 from django.db.backends.signals import connection_created
-from django.db.models import F
+from django.db.models import BigIntegerField, F, Value
 from django.test import override_settings
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +24,9 @@ HOUR = 3600
 
 def let_pass(seconds):
     """Move what is stored back, which is the same as moving the clock on."""
-    Job.objects.update(anchor=F("anchor") - round(seconds * 1e6))
+    Job.objects.update(
+        anchor=F("anchor") - Value(round(seconds * 1e6), BigIntegerField())
+    )
 
 
 def test_the_first_caller_runs_it_and_the_rest_get_none(database):
@@ -204,8 +206,9 @@ def test_an_outage_is_not_a_skip():
 
 
 @pytest.mark.stores("postgresql")
-def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spawn):
-    period = 3
+@pytest.mark.slow
+def test_three_processes_with_jitter_make_one_run_a_period(database, spawn, scale):
+    period, periods = 3, scale(3, 10)
     # The ticks straddle a round multiple of the period.
     start = (time.time() // period + 2) * period - period / 40
 
@@ -214,7 +217,7 @@ def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spaw
         jitter = random.Random(seed)
         once("warm", per=1)(lambda: None)()
         runs = 0
-        for tick in range(10):
+        for tick in range(periods):
             with suppress(ValueError):
                 time.sleep(
                     start + period * (tick + jitter.uniform(0, 0.05)) - time.time()
@@ -223,4 +226,4 @@ def test_three_processes_with_jitter_make_ten_runs_in_ten_periods(database, spaw
         return runs
 
     hosts = [lambda seed=seed: host(seed) for seed in range(3)]
-    assert sum(together(spawn, hosts)) == 10
+    assert sum(together(spawn, hosts)) == periods

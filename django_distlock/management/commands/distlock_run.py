@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from django.core.management import CommandError, CommandParser
@@ -16,6 +17,7 @@ from django_distlock.jobs.program import Watchdog, supervise
 from django_distlock.jobs.runs import ScheduledRun, Start
 from django_distlock.jobs.schedule import make_schedule
 from django_distlock.locks import Held, get_backend, lock
+from django_distlock.locks.events import expected_wait
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.utils.durations import to_seconds
 from django_distlock.utils.text import printable
@@ -93,7 +95,9 @@ class Command(LockCommand):
         )
         block = block.filled({run.lock_name: name}, f"distlock_run {program[0]}")
         try:
-            with block.acquire() as held:
+            with expected_wait() if options["standby"] else nullcontext():
+                held = block.acquire()
+            with held:
                 code = self._run(program, run, held, options)
         except LockTimeout as busy:
             self._skip(busy, options)
