@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 
 from benchmarks.harness import Action, Result, alone, on
@@ -16,9 +17,26 @@ from tests.app.models import Tally
 from tests.support.proxy import Proxy
 from tests.support.sites import site
 
+BATCH = 50
+
 
 def work(key: int = 0) -> None:
     Tally.objects.filter(pk=1).update(value=key)
+
+
+async def async_work() -> None:
+    await Tally.objects.filter(pk=1).aupdate(value=0)
+
+
+def _in_one_loop(title: str, function: Callable[[], Awaitable[object]]) -> Result:
+    """Time calls in batches, so that starting an event loop hardly counts."""
+
+    async def batch() -> None:
+        for _ in range(BATCH):
+            await function()
+
+    costs = alone(title, async_to_sync(batch)).ours
+    return Result(title, [cost / BATCH for cost in costs])
 
 
 def tasks() -> Iterator[Result]:
@@ -31,6 +49,7 @@ def tasks() -> Iterator[Result]:
         "@no_overlap": no_overlap("sync")(work),
         "@once, due": once("often", per=1e-6)(work),
         "@once, not due": once("seldom", per="1d")(work),
+        "@once with cron, not due": once("yearly", cron="@yearly")(work),
     }
     with on("postgresql") as store:
         results = [alone(title, action) for title, action in actions.items()]
@@ -41,6 +60,13 @@ def tasks() -> Iterator[Result]:
                 for result, action in zip(results, actions.values(), strict=True):
                     sends = min(_sends(proxy, action) for _ in range(5))
                     yield replace(result, note=f"{sends} round trips")
+        for title, decorator in (
+            ("async, with no decorator", lambda function: function),
+            ("async @no_overlap", no_overlap("sync")),
+            ("async @once, due", once("often", per=1e-6)),
+            ("async @once, not due", once("seldom", per="1d")),
+        ):
+            yield _in_one_loop(title, decorator(async_work))
         table = StoredResponse._meta.db_table
         with connection.cursor() as cursor:
             cursor.execute(f"TRUNCATE {table}")

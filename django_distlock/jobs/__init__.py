@@ -3,9 +3,9 @@
 ``decorators`` has the public names, and ``modes`` lets each serve sync and async code.
 
 ``@once``, ``@no_overlap`` and ``distlock_run`` start and end a run through ``runs``.
-That asks ``schedule`` whether it is due, and keeps it in the job's row with ``rows``.
-``program`` supervises the program of ``distlock_run``.
+That asks ``schedule`` whether one is due, and ``rows`` whether the last is still alive.
 
 ``@exactly_once`` stores its results with ``results``, and so does ``@idempotent`` in
-the layer above. ``tenants`` keeps each tenant's jobs and results apart.
+the layer above. ``table`` has the SQL of both kinds, and ``tenants`` keeps each
+tenant's jobs and results apart.
 """

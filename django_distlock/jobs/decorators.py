@@ -383,7 +383,7 @@ def _stored_or_run(
                 # A queue may turn Decimal("1.50") into "1.50", so each spelling counts.
                 for id in ids[: len(call.names)]:
                     result.id = id
-                    result.add(savepoint=False, status=200, body=body, **compared)
+                    result.add(status=200, body=body, **compared)
             return body
     except results.AlreadyStored:
         # This run has been rolled back, in favour of one under another lock.

@@ -8,18 +8,16 @@ only one of two transactions can commit it.
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from django.db import IntegrityError, connections, transaction
+from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
-from django.db.models import QuerySet
-from django.db.models.expressions import RawSQL
 from django.dispatch import receiver
 
 from django_distlock.compat.caches import fresh_reads
@@ -27,11 +25,11 @@ from django_distlock.compat.connections import add_execute_wrapper
 from django_distlock.compat.cursors import unwrapped_sql
 from django_distlock.db.raw import is_write, text_of
 from django_distlock.db.transactions import transaction_of
-from django_distlock.models.tables import Clock, StoredResponse
+from django_distlock.jobs.table import FromNow, Table
+from django_distlock.models.tables import StoredResponse
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import to_bytes
 
-TABLE = StoredResponse._meta.db_table
 #: ``expires`` of a result that is kept for good, and the ttl from which that is so.
 NEVER = 2**63 - 1
 LONGEST_TTL = 1e12
@@ -60,106 +58,63 @@ class Result:
         self, using: str, ids: list[str], owners: Sequence[str | None], ttl: float
     ) -> None:
         self.using = using
+        self.table = Table(StoredResponse, using)
         self.ids = ids
         self.owners = owners
         self.ttl = ttl
+        self.expires = FromNow(round(ttl * 1e6)) if ttl < LONGEST_TTL else NEVER
         #: The id of the row that is to be written.
         self.id = ids[0]
         #: By id, the ``expires`` of each row that is in the way and no longer counts.
         self.expired: dict[str, int] = {}
 
-    @property
-    def table(self) -> QuerySet[StoredResponse]:
-        return StoredResponse.objects.using(self.using)
-
-    @property
-    def row(self) -> QuerySet[StoredResponse]:
-        return self.table.filter(pk=self.id)
-
     def find(self) -> StoredResponse | None:
         """Return the stored result, if there is one. Call this before ``add()``."""
-        # Every call makes this query, which the ORM takes longer to build than to run.
-        connection = connections[self.using]
-        names = [field.attname for field in StoredResponse._meta.fields]
-        with connection.cursor() as cursor:
-            cursor.execute(
-                f"SELECT {Clock.sql(connection)}, {', '.join(names)} FROM {TABLE}"
-                f" WHERE id IN ({', '.join(['%s'] * len(self.ids))})",
-                self.ids,
-            )
-            found = cursor.fetchall()
-        live = {}
-        for now, *values in found:
-            row = StoredResponse.from_db(self.using, names, values)
-            if row.expires > now:
-                live[row.id] = row
-            else:
-                self.expired[row.id] = row.expires
+        found = self.table.read(self.ids)
+        free = []
         for id in self.ids:
-            if id in live and live[id].owner in self.owners:
-                return live[id]
-        self.id = next(id for id in self.ids if id not in live)
+            row = found.rows.get(id)
+            if row and row.expires <= found.now:
+                self.expired[id] = row.expires
+                row = None
+            if row is None:
+                free.append(id)
+            elif row.owner in self.owners:
+                return row
+        self.id = free[0]
         return None
 
-    def add(self, *, savepoint: bool = False, **columns: Any) -> None:
-        """Write the row, or raise ``AlreadyStored``.
-
-        Without ``savepoint``, that error spoils the transaction that is open.
-        """
+    def add(self, **columns: Any) -> None:
         if self.id in self.expired:
-            self.row.filter(expires=self.expired.pop(self.id)).delete()
-        connection = connections[self.using]
-        columns |= {"id": self.id, "owner": self.owners[0]}
-        insert = (
-            f"INSERT INTO {TABLE} (expires, {', '.join(columns)})"
-            f" VALUES ({self._expiry()}{', %s' * len(columns)})"
-        )
-        undo = transaction.mark_for_rollback_on_error
-        if savepoint and connection.in_atomic_block:
-            undo = transaction.atomic
-        try:
-            with undo(self.using), connection.cursor() as cursor:
-                cursor.execute(insert, list(columns.values()))
-        except IntegrityError as error:
-            raise AlreadyStored from error
+            self.table.delete(id=self.id, expires=self.expired.pop(self.id))
+        columns |= {"owner": self.owners[0], "expires": self.expires}
+        if not self.table.insert(self.id, columns):
+            raise AlreadyStored
         self._purge_if_due()
 
     def update(self, **columns: Any) -> bool:
-        return bool(self.row.update(expires=RawSQL(self._expiry(), ()), **columns))
-
-    def _expiry(self) -> str:
-        # As a parameter, psycopg's server-side binding would cut the number to 32 bits.
-        if self.ttl >= LONGEST_TTL:
-            return str(NEVER)
-        return f"{Clock.sql(connections[self.using])} + {round(self.ttl * 1e6)}"
+        return self.table.update(columns | {"expires": self.expires}, id=self.id)
 
     def _purge_if_due(self) -> None:
-        last = _purges.get(self.using)
-        if last and last.added < PURGE_EVERY:
-            last.added += 1
-            if monotonic() - last.at < min(self.ttl, PURGE_SECONDS):
-                return
-        _purges[self.using] = _Purge(monotonic())
-        transaction.on_commit(self._purge, self.using, robust=True)
+        last_purge, added = _purges.get(self.using, (-math.inf, 0))
+        is_recent = monotonic() - last_purge < min(self.ttl, PURGE_SECONDS)
+        if is_recent and added < PURGE_EVERY:
+            _purges[self.using] = last_purge, added + 1
+        else:
+            _purges[self.using] = monotonic(), 0
+            transaction.on_commit(self._purge, self.using, robust=True)
 
     @fresh_reads()
     def _purge(self) -> None:
         # The time comes first, as a database uses no index against its own clock.
-        for now in self.table.annotate(now=Clock()).values_list("now", flat=True)[:1]:
-            expired = self.table.filter(expires__lt=now)
-            if keys := list(expired.values_list("pk", flat=True)[:PURGE_BATCH]):
-                expired.filter(pk__in=keys).delete()
+        now = self.table.read([""]).now
+        expired = StoredResponse.objects.using(self.using).filter(expires__lt=now)
+        if ids := list(expired.values_list("pk", flat=True)[:PURGE_BATCH]):
+            expired.filter(pk__in=ids).delete()
 
 
-@dataclass
-class _Purge:
-    at: float
-    #: The results that have been added since.
-    added: int = 0
-
-
-#: This process's last purge of each database.
-_purges: dict[str, _Purge] = {}
+#: For each database: when this process last purged it, and the results added since.
+_purges: dict[str, tuple[float, int]] = {}
 
 
 class Writes:

@@ -1,9 +1,8 @@
-"""Reads and writes a job's row, and tells whether the run in it is still alive.
+"""Tells whether the run that a job's row records is still alive.
 
-``runs`` decides what to write. Each run describes its process in the row, as a
-``Runner``. On the same machine, others look for that process in Linux's ``/proc``.
-From elsewhere they ask PostgreSQL whether its connection is still open, which is so
-even while the process is frozen.
+Each run describes its process in the row, as a ``Runner``. On the same machine, others
+look for that process in Linux's ``/proc``. From elsewhere they ask PostgreSQL whether
+its connection is still open, which is so even while the process is frozen.
 """
 
 from __future__ import annotations
@@ -17,23 +16,15 @@ import threading
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.forms import model_to_dict
 
 from django_distlock.db.raw import run_raw
 from django_distlock.jobs.tenants import on_another_connection
-from django_distlock.models.tables import Clock, Job, Rerun
+from django_distlock.models.tables import Job
 from django_distlock.utils.process import identity
 
-Columns = dict[str, Any]
-
-JOBS = Job._meta.db_table
-REQUESTED = f"EXISTS (SELECT 1 FROM {Rerun._meta.db_table} WHERE job = %s)"
-#: As the value of a column: the database's time.
-CLOCK = Clock()
 #: Has the server close the connection of a dead machine in a minute, and not in hours.
 PROBE_CLIENT = (
     "SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10;"
@@ -47,100 +38,6 @@ _running: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary
 #: For each connection: the driver's that was last probed, and the server's pid for it.
 _probed: weakref.WeakKeyDictionary[BaseDatabaseWrapper, tuple[object, int]]
 _probed = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The answer of ``JobTable.read()``."""
-
-    #: The database's time.
-    now: int
-    #: The rows that are stored, by id.
-    jobs: dict[str, Job]
-    #: Whether the first id has a ``Rerun``, if that was asked.
-    rerun_requested: bool
-
-
-class JobTable:
-    """The statements that every run makes, each of them one round trip.
-
-    They are plain SQL because the ORM cannot say whether an INSERT met a conflict
-    without spoiling the transaction, and puts BEGIN and COMMIT around a DELETE.
-    """
-
-    def __init__(self, using: str) -> None:
-        self.using = using
-
-    @property
-    def connection(self) -> BaseDatabaseWrapper:
-        return connections[self.using]  # It differs from thread to thread.
-
-    def read(self, ids: list[str], *, with_reruns: bool = False) -> Reading:
-        """Read some rows, the time, and perhaps whether a rerun has been asked for."""
-        names = [field.attname for field in Job._meta.fields]
-        requested = REQUESTED if with_reruns else "0"
-        with self.connection.cursor() as cursor:
-            # The join gives one row with the time, even if there is no such job.
-            cursor.execute(
-                f"SELECT {Clock.sql(self.connection)}, {requested}, {', '.join(names)}"
-                f" FROM (SELECT 1) AS one LEFT JOIN {JOBS}"
-                f" ON id IN ({', '.join(['%s'] * len(ids))})",
-                [ids[0], *ids] if with_reruns else ids,
-            )
-            rows = cursor.fetchall()
-        jobs = [Job.from_db(self.using, names, row[2:]) for row in rows if row[2]]
-        return Reading(rows[0][0], {job.id: job for job in jobs}, bool(rows[0][1]))
-
-    def replace(
-        self, job: Job, columns: Columns, unless_requested: bool = False
-    ) -> bool:
-        """Write over a row that was read, unless someone has been there since."""
-        if not job._state.adding:
-            same = {
-                name: getattr(job, name) for name in ("started", "outcome", "anchor")
-            }
-            return self.update(job.id, same, **columns)
-        values, params = self._values({"id": job.id} | columns)
-        source = f"VALUES ({', '.join(values)})"
-        if unless_requested:
-            source = f"SELECT {', '.join(values)} FROM (SELECT 1) AS one"
-            source += f" WHERE NOT {REQUESTED}"
-            params.append(job.id)
-        row = f"{JOBS} (id, {', '.join(columns)}) {source}"
-        if self.connection.vendor == "mysql":
-            return self._write(f"INSERT IGNORE INTO {row}", *params)
-        return self._write(f"INSERT INTO {row} ON CONFLICT DO NOTHING", *params)
-
-    def update(self, id: str, expected: Columns, **columns: Any) -> bool:
-        values, params = self._values(columns)
-        changes = ", ".join(map("{} = {}".format, columns, values))
-        conditions = "".join(f" AND {name} = %s" for name in expected)
-        sql = f"UPDATE {JOBS} SET {changes} WHERE id = %s{conditions}"
-        return self._write(sql, *params, id, *expected.values())
-
-    def restore(self, job: Job, runner: str) -> None:
-        """Put a row back as it was before a run started."""
-        if job._state.adding:
-            self.delete(job.id, runner)
-        else:
-            self.update(
-                job.id, {"runner": runner}, **model_to_dict(job, exclude=["id"])
-            )
-
-    def delete(self, id: str, runner: str) -> None:
-        self._write(f"DELETE FROM {JOBS} WHERE id = %s AND runner = %s", id, runner)
-
-    def _values(self, columns: Columns) -> tuple[list[str], list[Any]]:
-        """Return the SQL for each value, and the parameters that go with it."""
-        now = Clock.sql(self.connection)
-        values = [now if value is CLOCK else "%s" for value in columns.values()]
-        return values, [value for value in columns.values() if value is not CLOCK]
-
-    def _write(self, sql: str, *params: Any) -> bool:
-        with transaction.mark_for_rollback_on_error(self.using):
-            with self.connection.cursor() as cursor:
-                cursor.execute(sql, params)
-                return bool(cursor.rowcount)
 
 
 @dataclass

@@ -23,13 +23,15 @@ from dataclasses import dataclass
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, transaction
+from django.forms import model_to_dict
 
 from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import LockError, StaleSnapshot
 from django_distlock.jobs import tenants
 from django_distlock.jobs.modes import Mode
-from django_distlock.jobs.rows import CLOCK, Columns, JobTable, Runner, is_alive
+from django_distlock.jobs.rows import Runner, is_alive
 from django_distlock.jobs.schedule import SECOND, Decision, Schedule
+from django_distlock.jobs.table import Columns, FromNow, Table
 from django_distlock.locks import Held, get_backend
 from django_distlock.models.tables import Job, Rerun
 from django_distlock.utils import logger
@@ -83,7 +85,7 @@ class Run:
         #: One lease to notice that the lock is lost, and one to spare.
         self.silence = 2 * store.lease
         self.poll_interval = min(store.lease / 10, 0.5)
-        self.table = JobTable(tenants.database_of_jobs())
+        self.table = Table(Job, tenants.database_of_jobs())
         self.in_background = tenants.on_another_connection(self.table.using)
         #: Set from the start of the run until its end.
         self.runner: Runner | None = None
@@ -143,8 +145,7 @@ class Run:
 
         def answer() -> None:
             if runner := self.runner:
-                row = Job.objects.using(self.table.using).filter(pk=self.id)
-                row.filter(runner=runner.text, doubted__gt=0).update(doubted=None)
+                self.table.update({"doubted": None}, id=self.id, runner=runner.text)
 
         self._repeat(answer, lambda: bool(self.runner))
 
@@ -170,16 +171,29 @@ class Run:
             "runner": self.runner.text,
             "doubted": None,
         }
-        if not self.table.replace(job, columns | start, unless_requested):
+        if not self._replace(job, columns | start, unless_requested):
             self._drop_runner()
             return False
         self.runner.recorded.set()
-        # An on_lost() from before there was a runner would answer nobody's doubt.
         if held.lost:
-            self.table.restore(job, self.runner.text)
+            # If on_lost() came before the runner, nobody's doubt would be answered.
+            own = {"id": job.id, "runner": self.runner.text}
             self._drop_runner()
+            if job._state.adding:
+                self.table.delete(**own)
+            else:
+                self.table.update(model_to_dict(job), **own)
             held.check()
         return True
+
+    def _replace(
+        self, job: Job, columns: Columns, unless_requested: bool = False
+    ) -> bool:
+        """Write over a row that was read, unless someone has been there since."""
+        if job._state.adding:
+            return self.table.insert(job.id, columns, unless_requested)
+        same = model_to_dict(job, ["id", "started", "outcome", "anchor"])
+        return self.table.update(columns, **same)
 
     def _drop_runner(self) -> Runner | None:
         runner = self.runner
@@ -205,7 +219,7 @@ class Run:
                 self.has_doubted = False
                 return Start.STILL_RUNNING
             self.has_doubted = True
-            self.table.update(job.id, {"started": job.started}, doubted=now)
+            self.table.update({"doubted": now}, id=job.id, started=job.started)
             return Start.UNSURE
         self.has_doubted = True
         runner = Runner.of(job)
@@ -297,7 +311,7 @@ class ScheduledRun(Run):
         columns = history | self._labels() | decision.columns
         if not decision.due:
             if decision.columns:
-                self.table.replace(job, columns)
+                self._replace(job, columns)
             return None
         self.id = job.id
         self.anchor = decision.columns.get("anchor", now)
@@ -313,11 +327,11 @@ class ScheduledRun(Run):
         tenant = self.tenant
         ids = [id for name in self.names for id in self._ids(name)]
         found = self.table.read(ids)
-        job = self._own_row(found.jobs)
-        others = list(found.jobs.values())
+        job = self._own_row(found.rows)
+        others = list(found.rows.values())
         if job._state.adding:
             for alias in tenants.other_databases(Job, self.table.using):
-                others += JobTable(alias).read(ids).jobs.values()
+                others += Table(Job, alias).read(ids).rows.values()
         others = [row for row in others if row.tenant in (None, *tenant.keys)]
         if not tenant.declared and any(row.tenant for row in others):
             problem = f"Job {self.name!r} has had a schedule for each database."
@@ -348,8 +362,8 @@ class ScheduledRun(Run):
 
         def write_again() -> None:
             who = {"host": identity().host, "pid": identity().pid}
-            failure = {"finished": CLOCK, "outcome": Job.FAILED}
-            self.table.replace(plan.job, plan.columns | who | failure)
+            failure = {"finished": FromNow(), "outcome": Job.FAILED}
+            self._replace(plan.job, plan.columns | who | failure)
 
         def after_rollback() -> None:
             try:
@@ -365,8 +379,8 @@ class ScheduledRun(Run):
         return True
 
     def _write_end(self, runner: Runner, outcome: str) -> None:
-        own = {"runner": runner.text}
-        self.table.update(self.id, own, finished=CLOCK, outcome=outcome)
+        end = {"finished": FromNow(), "outcome": outcome}
+        self.table.update(end, id=self.id, runner=runner.text)
 
 
 class UnscheduledRun(Run):
@@ -385,7 +399,7 @@ class UnscheduledRun(Run):
     def rerun_is_due(self) -> bool:
         """Return whether a request is open, with no run left that will see it."""
         found = self.table.read([self.id], with_reruns=True)
-        return found.rerun_requested and not found.jobs
+        return found.rerun_requested and not found.rows
 
     def put_off(self, callback: Callable[[], object]) -> bool:
         """Leave a callback for after the commit, if the caller is in a transaction."""
@@ -394,7 +408,7 @@ class UnscheduledRun(Run):
         return inside
 
     def _try_to_start(self, held: Held) -> Start:
-        columns = self._labels() | {"period": 0, "anchor": 0, "started": CLOCK}
+        columns = self._labels() | {"period": 0, "anchor": 0, "started": FromNow()}
         # Usually there is neither a row nor a request, and so nothing to read. In a
         # transaction, MySQL would keep new requests out until the commit.
         blank = Job(self.id)
@@ -403,14 +417,14 @@ class UnscheduledRun(Run):
         if may_skip_read and self._start(held, blank, columns, unless_requested=True):
             return Start.STARTED
         found = self.table.read([self.id], with_reruns=True)
-        job = found.jobs.get(self.id, blank)
+        job = found.rows.get(self.id, blank)
         if obstacle := self._check_on(job, found.now):
             return obstacle
         if not self._start(held, job, columns):
             return self._overtaken()
         if found.rerun_requested:  # This run follows them all.
-            Rerun.objects.using(self.table.using).filter(job=self.id).delete()
+            Table(Rerun, self.table.using).delete(job=self.id)
         return Start.STARTED
 
     def _write_end(self, runner: Runner, outcome: str) -> None:
-        self.table.delete(self.id, runner.text)
+        self.table.delete(id=self.id, runner=runner.text)

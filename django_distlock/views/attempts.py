@@ -232,7 +232,6 @@ def _answer_repeat(attempt: Attempt, record: StoredResponse) -> HttpResponse:
 
 def _record_start(attempt: Attempt) -> None:
     attempt.result.add(
-        savepoint=True,
         fingerprint=attempt.identity.fingerprint,
         status=StoredResponse.STARTED,
         headers="[]",
@@ -301,7 +300,7 @@ def _store(attempt: Attempt, response: HttpResponseBase) -> None:
     attempt.session.save()
     if not attempt.start_recorded:
         columns["fingerprint"] = attempt.identity.fingerprint
-        attempt.result.add(savepoint=not attempt.atomic, **columns)
+        attempt.result.add(**columns)
         return
     # Under REPEATABLE READ, a record that was made midway is not yet visible. MariaDB
     # 11.6 and later even roll back a transaction that updates it.
@@ -317,7 +316,8 @@ async def _free_key_if_safe(attempt: Attempt) -> None:
     def remove() -> None:
         # If it stays, a repeat is refused, which is the safe side.
         with suppress(Error, LockError), transactions.outside(attempt.spare_blocks):
-            attempt.result.row.filter(status=StoredResponse.STARTED).delete()
+            result = attempt.result
+            result.table.delete(id=result.id, status=StoredResponse.STARTED)
             attempt.start_recorded = False
 
     unfinished = attempt.start_recorded and attempt.response is None

@@ -1,11 +1,18 @@
-"""``manage.py distlock_run``: a program under a lock, and perhaps on a schedule."""
+"""``manage.py distlock_run``: a program under a lock, and perhaps on a schedule.
+
+This process stops the program when it learns that the lock is lost. In case this
+process is killed or frozen, a watchdog does so when the lease would have run out.
+"""
 
 from __future__ import annotations
 
 import math
 import os
+import signal
+import subprocess
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.core.management import CommandError, CommandParser
@@ -13,10 +20,9 @@ from django.db import connections
 
 from django_distlock.exceptions import LockLost, LockTimeout
 from django_distlock.jobs.modes import SYNC, run_sync
-from django_distlock.jobs.program import Watchdog, supervise
 from django_distlock.jobs.runs import ScheduledRun, Start
 from django_distlock.jobs.schedule import make_schedule
-from django_distlock.locks import Held, get_backend, lock
+from django_distlock.locks import Held, get_backend, lease_left, lock
 from django_distlock.locks.events import expected_wait
 from django_distlock.management.base import LockCommand, seconds
 from django_distlock.utils.durations import to_seconds
@@ -26,6 +32,21 @@ from django_distlock.utils.text import printable
 EX_USAGE = 64
 EX_UNAVAILABLE = 69
 EX_TEMPFAIL = 75
+PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+HEARTBEAT = 0.05
+#: Kills a process group when its time is up, or when the input ends. Each line of the
+#: input comes from ``Watchdog.allow()``, and only the last counts.
+WATCHDOG = """
+import contextlib, os, select, signal
+
+group = 0
+seconds = None
+while select.select([0], [], [], seconds)[0] and (lines := os.read(0, 1 << 16)):
+    *_, group, seconds = map(float, lines.split())
+if group:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(int(group), signal.SIGKILL)
+"""
 
 
 class Command(LockCommand):
@@ -128,7 +149,7 @@ class Command(LockCommand):
                 tick = run.schedule.tick(run.anchor).isoformat()
                 environment = os.environ | run.environment | {"DISTLOCK_TICK": tick}
                 grace = options["grace"]
-                code = supervise(program, environment, held, grace, dog)
+                code = _supervise(program, environment, held, grace, dog)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 raise CommandError(printable(error), returncode=status) from None
@@ -140,3 +161,71 @@ class Command(LockCommand):
         # Cron mails whatever is printed, and to skip is the usual thing.
         if options["verbosity"] > 1 or options["force"] or self.stdout.isatty():
             self.stdout.write(f"Skipped. {printable(why)}")
+
+
+class Watchdog(subprocess.Popen[bytes]):
+    """While this process lives, the program may be running."""
+
+    def __init__(self) -> None:
+        command = [sys.executable, "-I", "-S", "-c", WATCHDOG]
+        super().__init__(
+            command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
+        )
+
+    def allow(self, group: int, seconds: float) -> None:
+        """Let a process group live this much longer. Group 0 calls off the kill."""
+        assert self.stdin
+        with suppress(BrokenPipeError):  # It has already killed the group.
+            self.stdin.write(f"{group} {max(0, min(seconds, 86_400))}\n".encode())
+
+
+def _supervise(
+    command: list[str], env: dict[str, str], held: Held, grace: float, dog: Watchdog
+) -> int:
+    """Return the program's exit code as a shell would report it."""
+    program = None
+    early: list[int] = []
+
+    def pass_on(number: int, frame: object = None) -> None:
+        if program is None:
+            early.append(number)
+        else:
+            _signal_group(program.pid, number)
+
+    with _handling(pass_on):
+        # A session of its own makes it, and its children, one process group.
+        program = subprocess.Popen(command, env=env, start_new_session=True)
+        for number in early:
+            pass_on(number)
+        while program.returncode is None and not held.lost:
+            dog.allow(program.pid, lease_left(held))
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(HEARTBEAT)
+        if held.lost:
+            dog.allow(program.pid, grace)
+            _signal_group(program.pid, signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(grace)
+            _signal_group(program.pid, signal.SIGKILL)
+            program.wait()
+        dog.allow(0, HEARTBEAT)
+    code = program.returncode
+    return code if code >= 0 else 128 - code
+
+
+def _signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, number)
+
+
+@contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    wanted = (getattr(signal, name) for name in PASSED_ON)
+    # What nohup has switched off stays off, for the program too.
+    numbers = [n for n in wanted if signal.getsignal(n) is not signal.SIG_IGN]
+    usual = [signal.signal(number, handler) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, old in zip(numbers, usual, strict=True):
+            signal.signal(number, old)
