@@ -7,7 +7,6 @@ of state that a parent may have left.
 
 from __future__ import annotations
 
-import itertools
 import os
 import secrets
 import socket
@@ -94,25 +93,6 @@ def is_uwsgi_master() -> bool:
     if uwsgi is None or not hasattr(uwsgi, "worker_id"):  # Users have a uwsgi.py too.
         return False
     return not (uwsgi.worker_id() or uwsgi.mule_id() or uwsgi.i_am_the_spooler())
-
-
-class _ThisProcess:
-    serials = itertools.count(1)
-
-    @property
-    def pid(self) -> int:
-        return identity().pid
-
-    @property
-    def host(self) -> str:
-        return identity().host
-
-    @property
-    def token(self) -> str:
-        return identity().token
-
-
-this_process = _ThisProcess()
 
 
 def disown_socket(fd: int) -> None:
