@@ -19,6 +19,6 @@ class DistlockConfig(AppConfig):
             watch_connection(connection)
         # These need the models to be loaded.
         import_module("django_distlock.checks")
-        import_module("django_distlock.operations.recorder").install()
+        import_module("django_distlock.operations").install()
         if apps.is_installed("drf_spectacular"):
             import_module("django_distlock.contrib.spectacular")

@@ -18,7 +18,7 @@ from django.db import OperationalError
 
 from django_distlock.backends.sql import instead_of_listings
 from django_distlock.compat.testing import tests_are_running
-from django_distlock.operations import address, install, replaced_databases  # noqa: F401
+from django_distlock.operations import address, replaced_databases
 from django_distlock.operations.history import history_database, open_history
 from django_distlock.operations.listing import own_connection
 from django_distlock.operations.totals import Subject, Totals
