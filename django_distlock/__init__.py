@@ -4,6 +4,7 @@ from django_distlock.db.retries import retry_on_conflict
 from django_distlock.exceptions import (
     BackendUnavailable,
     ConditionFailed,
+    CounterReserved,
     Deadlock,
     InsufficientFunds,
     InsufficientStock,
@@ -24,6 +25,7 @@ from django_distlock.records import LockRecord
 __all__ = [
     "BackendUnavailable",
     "ConditionFailed",
+    "CounterReserved",
     "Deadlock",
     "Held",
     "InsufficientFunds",

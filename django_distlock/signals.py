@@ -25,12 +25,13 @@ reservation_ended = Signal()
 # Feeds the history, and is not public. An uncontended lock never sends it. The sender
 # is None, and it carries:
 #
-# - kind: "wait", "timeout", "loss", "deadlock", "row_wait" or "conflict". A wait that
-#   ends in a timeout or a deadlock is sent once, as that;
+# - kind: "wait", "timeout", "loss", "deadlock", "row_wait" or "conflict";
 # - name, template and backend. For rows, the template is the model's label, and the
 #   backend is the database's alias;
-# - seconds: how long the caller waited or, for a loss, held the lock;
-# - holders: the LockRecords of those in the way, as far as they are known.
+# - seconds: how long the caller has waited. A wait for a lock is sent every second or
+#   so while it lasts, with the seconds that were ``reported`` before, and its failure
+#   apart;
+# - holder: the ``records.Holder`` that was in the way or lost the lock, if it is known.
 #
 # It may be sent on an event loop or inside a transaction, so receivers must not block.
 incident = Signal()

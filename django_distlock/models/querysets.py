@@ -172,7 +172,11 @@ class LockingQuerySet(models.QuerySet[M]):
     def update(self, **kwargs: Any) -> int:
         if not kwargs or not self._is_guarded():
             return super().update(**kwargs)
-        return bulk.update(self, private.for_writing(self), kwargs, super().update)
+
+        def run(rows: Any, /, **values: Any) -> int:
+            return super(LockingQuerySet, rows).update(**values)
+
+        return bulk.update(self, private.for_writing(self), kwargs, run)
 
     def bulk_create(
         self,

@@ -17,7 +17,12 @@ from django.db.models.functions import Now, TruncDay
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from django_distlock import InsufficientStock, KeyReused, ReservationEnded
+from django_distlock import (
+    CounterReserved,
+    InsufficientStock,
+    KeyReused,
+    ReservationEnded,
+)
 from django_distlock.models import AvailableBalance, AvailableStock, Reservation
 from django_distlock.models.counters import ledger
 from django_distlock.models.tables.counters import ReservedAmount
@@ -322,7 +327,8 @@ def test_a_key_that_is_used_again_inherits_nothing_with_or_without_a_journal(way
 def test_a_row_that_is_not_new_keeps_its_reservations(way):
     row = Crate.objects.create(stock=5)
     held = row.reserve_stock(2)
-    INSERTS[way](Crate, pk=row.pk, stock=3)
+    with pytest.raises(CounterReserved) if way == "replacing" else nullcontext():
+        INSERTS[way](Crate, pk=row.pk, stock=3)
     held.cancel()
     assert stored(row) == [5]
 
@@ -345,7 +351,8 @@ def test_a_row_that_a_rival_inserts_first_keeps_its_records(spawn, way):
             held = model.objects.create(pk=key, stock=5).reserve_stock(2)
             late = spawn(partial(INSERTS[way], model, pk=key, stock=3))
             await_row_waiter()
-        late.result()
+        with pytest.raises(CounterReserved) if way == "replacing" else nullcontext():
+            late.result()
         held.cancel()
         assert model.objects.get().stock == 5
     assert [entry.amount for entry in Ware(pk=7).stock_entries()] == [5, -2, 2]

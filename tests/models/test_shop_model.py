@@ -41,7 +41,7 @@ class Model:
         options = {"key": key and f"{self.prefix}:{key}"}
         if key in self.keys:
             if self.keys[key][0] == (kind, amounts):
-                assert call(**options) == self.keys[key][1]
+                self.repeat(call, self.keys[key][1], **options)
                 return None
             return refused(KeyReused, call, **options)
         if any(self.balances[row] + n < -LIMIT for row, n in amounts.items()):
@@ -52,6 +52,14 @@ class Model:
         if key:
             self.keys[key] = (kind, amounts), result
         return result
+
+    def repeat(self, call, first, **options):
+        if first is True:
+            assert call(**options) is False
+        elif any(h.real is first and isinstance(h.ending, str) for h in self.holds):
+            refused(ReservationEnded, call, **options)
+        else:
+            assert call(**options) == first
 
     def deposit(self, row, n, key):
         self.change(lambda **o: self.purses[row].deposit(n, **o), "", {row: n}, key)
@@ -77,7 +85,7 @@ class Model:
             if hold.ending not in (None, options):
                 refused(ReservationEnded, hold.real.confirm, **options)
                 continue
-            hold.real.confirm(**options)
+            assert hold.real.confirm(**options) is (hold.ending is None)
             if hold.ending is None:
                 hold.ending = options
                 self.balances[hold.row] += hold.amount - n
@@ -90,7 +98,7 @@ class Model:
             elif isinstance(hold.ending, dict):
                 refused(ReservationEnded, hold.real.cancel)
             else:
-                hold.real.cancel()
+                assert hold.real.cancel() is (hold.ending is None)
             if hold.ending is None:
                 hold.ending = ending
                 self.balances[hold.row] += hold.amount

@@ -21,6 +21,7 @@ from functools import cached_property
 from typing import Any
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet, Sum
 
 from django_distlock.compat.caches import fresh_reads
@@ -56,6 +57,13 @@ BATCH = 1000
 
 def no_such_rows(model: Any, pks: list[Any]) -> Any:
     return model.DoesNotExist(f"There is no {model._meta.label} {pks[:MAX_NAMED]}.")
+
+
+def lock_before_reading(connection: BaseDatabaseWrapper) -> None:
+    """Take SQLite's write lock, which a transaction cannot wait for after a read."""
+    if connection.vendor == "sqlite" and not connection.get_autocommit():
+        with writing(connection.alias, "the database"):
+            pass  # The caller's transaction keeps it.
 
 
 @contextmanager
@@ -229,9 +237,9 @@ class LockedRows:
         return records.mark_expired(self.connection, pks)
 
 
-def take_back_expired(counter: CounterColumn, using: str, pks: Iterable[Any]) -> None:
+def take_back_expired(counter: CounterColumn, using: str, pks: set[Any]) -> None:
     """Call it before a write that may raise these rows' floors."""
-    if has_reservations(using):
+    if pks and has_reservations(using):
         for expired in counter.records(overdue(using), pks):
             give_back(expired)
 

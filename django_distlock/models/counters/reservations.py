@@ -287,5 +287,6 @@ def _rows_in(argument: Any) -> Iterable[Any]:
 def _read_amounts_again(reservation: Reservation) -> None:
     """Learn which rows to lock, in case it was changed through another instance."""
     connection = connections[reservation.database]
+    ledger.lock_before_reading(connection)
     for (reserved,) in select(connection, Reservation, "reserved", [reservation.pk]):
         remember(reservation, {"reserved": reserved})

@@ -52,6 +52,7 @@ from django_distlock.models.counters.journal import Cause
 from django_distlock.models.counters.ledger import (
     MAX_NAMED,
     LockedRows,
+    lock_before_reading,
     locking,
 )
 from django_distlock.models.rows.loaded import remember_counts, restore_on_rollback
@@ -81,6 +82,7 @@ def change_rows(
     if unknown := options.keys() - OPTIONS - MORE_OPTIONS.get(kind, set()):
         raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
     change = read_change(model, counter, kind, given, **options)
+    lock_before_reading(change.connection)
     if kind == "set":
         outcome = _repeat(change) or _set_with_locks(change)
     else:

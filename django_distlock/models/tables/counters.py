@@ -140,7 +140,7 @@ def in_microseconds(value: Any) -> Any:
         return CombinedExpression(one, value.connector, other, ClockField())
     if isinstance(value, models.Value):
         if isinstance(value.value, timedelta):
-            return models.Value(value.value // MICROSECOND)
+            return models.Value(value.value // MICROSECOND, models.BigIntegerField())
         return models.Value(value.value, ClockField())
     temporal = models.DateField, models.DurationField
     if isinstance(getattr(value, "output_field", None), temporal):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.db import IntegrityError, connections, transaction
@@ -19,8 +20,8 @@ from django.db.models import F, Field, Model, Q, QuerySet, Value
 from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
-from django_distlock.models.counters import journal
-from django_distlock.models.counters.column import CounterColumn, counters_of
+from django_distlock.models.counters import counters_of, journal, ledger
+from django_distlock.models.counters.column import CounterColumn, latest
 from django_distlock.models.fields import (
     SeenVersion,
     VersionField,
@@ -48,6 +49,11 @@ class SaveCall:
 #: An ``update()`` from inside one of these counts as part of it.
 save_calls: ContextVar[tuple[SaveCall, ...]] = ContextVar("distlock_saves", default=())
 
+#: True while ``bulk_update()``, which has checked its counters, calls ``update()``.
+_counters_checked: ContextVar[bool] = ContextVar("distlock_checked", default=False)
+
+#: How many keys one UPDATE names. PostgreSQL binds at most 65,535 parameters.
+KEYS_PER_UPDATE = 20_000
 #: How many rows one query looks up by their unique columns. SQLite limits its depth.
 LOOKUPS_PER_QUERY = 200
 
@@ -57,7 +63,70 @@ def _table(model: type[Model], using: str) -> QuerySet[Any]:
     return QuerySet(model, using=using)
 
 
+@contextmanager
+def editing(
+    model: type[Model], using: str, writes: list[tuple[Any, dict[str, Any]]]
+) -> Iterator[None]:
+    """Guard and record the counters of objects, each with the values that it writes."""
+    with ExitStack() as stack:
+        for field, counter in counters_of(model).items():
+            edited = [obj for obj, values in writes if field.name in values]
+            assigned = [obj for obj, values in writes if _assigns(counter, values)]
+            raised = [obj for obj, values in writes if _moves_floor(counter, values)]
+            watched = bool(edited) and journal.is_watched(counter)
+            if assigned or watched:
+                stack.enter_context(writing(using, model._meta.label))
+            if assigned:
+                keys = keys_of(counter.model, assigned)
+                journal.refuse_if_reserved(counter, using, keys)
+            ledger.take_back_expired(counter, using, keys_of(counter.model, raised))
+            if watched:
+                stack.enter_context(journal.recording([counter], using, edited))
+        yield
+
+
+def _assigns(counter: CounterColumn, values: dict[str, Any]) -> bool:
+    name = counter.field.name
+    return name in values and journal.is_assignment(counter.field, values[name])
+
+
+def _moves_floor(counter: CounterColumn, names: Collection[str]) -> bool:
+    return any(name in names for name in counter.floor_fields)
+
+
 def update(
+    rows: QuerySet[Any], using: str, values: dict[str, Any], run: Callable[..., int]
+) -> int:
+    """Update some rows with ``run(rows, **values)``, unless reservations forbid it."""
+    counters = [
+        counter
+        for counter in counters_of(rows.model).values()
+        if _assigns(counter, values) or _moves_floor(counter, values)
+    ]
+    if not counters or _counters_checked.get() or rows.query.is_sliced:
+        return _update_versions(rows, using, values, partial(run, rows))
+    with writing(using, rows.model._meta.label), fresh_reads():
+        names = [counter.model._meta.pk.attname for counter in counters]
+        found = list(latest(rows.using(using)).order_by().values_list(*names, "pk"))
+        for place, counter in enumerate(counters):
+            keys = {row[place] for row in found}
+            if _assigns(counter, values):
+                journal.refuse_if_reserved(counter, using, keys)
+            else:
+                journal.lock_values(counter, using, keys)
+                ledger.take_back_expired(counter, using, keys)
+        # A row that has come to match since then has not been checked, so leave it out.
+        parts = [rows]
+        if connections[using].features.has_select_for_update:
+            checked = batches(list({row[-1] for row in found}), KEYS_PER_UPDATE)
+            parts = [rows.filter(pk__in=batch) for batch in checked or [[]]]
+        return sum(
+            _update_versions(part, using, dict(values), partial(run, part))
+            for part in parts
+        )
+
+
+def _update_versions(
     rows: QuerySet[Any], using: str, values: dict[str, Any], run: Callable[..., int]
 ) -> int:
     """Update some rows with ``run(**values)``, and raise their versions."""
@@ -124,11 +193,16 @@ def update_each(
     using = rows.db
     version = None if are_exempt(model, names) else version_field(model)
     counters = [field for field in counter_fields(model) if field.name in names]
-    written = (counters_of(model)[field] for field in counters)
+    writes = [(obj, _edits(obj, names, counters)) for obj in objs]
     with writing(using, model._meta.label):
-        if version or counters:
-            _check_each(rows, objs, version, counters)
-        with journal.recording(filter(journal.is_watched, written), using, objs):
+        for counter in counters_of(model).values():
+            if counter.field in counters or _moves_floor(counter, names):
+                # All at once, since editing() locks only some, which could deadlock.
+                with snapshot_conflicts(using, model._meta.label):
+                    journal.lock_values(counter, using, keys_of(counter.model, objs))
+        with editing(model, using, writes), _not_checking_again():
+            if version or counters:
+                _check_each(rows, objs, version, counters)
             # Django goes on to call update(), which raises the versions.
             if others := [n for n in names if not version or n != version.name]:
                 count = run(objs, others)
@@ -148,6 +222,26 @@ def update_each(
             seen = loaded.seen_version(obj, version)
             loaded.note_written(obj, version, seen + 1, using)
     return count
+
+
+def _edits(obj: Model, names: list[str], counters: list[Any]) -> dict[str, Any]:
+    """Return the names to write, less unedited counters, with the others' values."""
+    values: dict[str, Any] = dict.fromkeys(names)
+    _, unchanged = loaded.changed_counts(obj, counters, was_read=not obj._state.adding)
+    for field in counters:
+        values[field.name] = getattr(obj, field.attname)
+    for field in unchanged:
+        del values[field.name]
+    return values
+
+
+@contextmanager
+def _not_checking_again() -> Iterator[None]:
+    token = _counters_checked.set(True)
+    try:
+        yield
+    finally:
+        _counters_checked.reset(token)
 
 
 def _check_each(
@@ -197,7 +291,7 @@ def create(
     reusing = [obj for obj in objs if counters and loaded.may_reuse_key(obj, model)]
     journalled = [counter for counter in counters.values() if counter.journal]
     watched = list(filter(journal.is_watched, counters.values()))
-    replacing = options["update_conflicts"] and (version or watched)
+    replacing = options["update_conflicts"] and (version or counters)
     if not (reusing or journalled or replacing):
         run(objs, **options)
     elif options["update_conflicts"] or options["ignore_conflicts"]:
@@ -263,7 +357,16 @@ def _upsert(
     """Insert rows at version 0, and then raise every row, whether new or replaced."""
     version = version_field(table.model)
     unique = options["unique_fields"]
-    keys = _matching_keys(table, objs, unique) if watched else set()
+    counters = counters_of(table.model)
+    written = options["update_fields"] or ()
+    assigned = [counters[field] for field in counters if field.name in written]
+    raised = [each for each in counters.values() if _moves_floor(each, written)]
+    guarded = watched or assigned or raised
+    keys = known = _matching_keys(table, objs, unique) if guarded else set()
+    for counter in assigned:
+        journal.refuse_if_reserved(counter, table.db, keys)
+    for counter in raised:
+        ledger.take_back_expired(counter, table.db, keys)
     before = {c: journal.lock_values(c, table.db, keys) for c in watched}
     seen = []
     if version is None:
@@ -278,7 +381,9 @@ def _upsert(
         finally:
             for obj, old in zip(objs, seen, strict=True):
                 version.set(obj, old)
-    keys = _matching_keys(table, objs, unique) if watched or version else set()
+    keys = _matching_keys(table, objs, unique) if guarded or version else set()
+    for counter in assigned:  # A rival may have inserted and reserved one meanwhile.
+        journal.refuse_if_reserved(counter, table.db, keys - known)
     for counter, values in before.items():
         journal.record_writes(counter, table.db, keys, values)
     if version is None:

@@ -32,11 +32,12 @@ from django_distlock.compat.querysets import where_equal
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
+from django_distlock.exceptions import CounterReserved
 from django_distlock.forms import ADJUSTMENTS
 from django_distlock.models.amounts import Amount, negate
-from django_distlock.models.counters import journal
+from django_distlock.models.counters import counters_of, journal
 from django_distlock.models.counters.changes import Kind
-from django_distlock.models.counters.column import CounterColumn, counters_of
+from django_distlock.models.counters.column import CounterColumn
 from django_distlock.models.counters.writes import change_row
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
@@ -47,7 +48,7 @@ from django_distlock.models.fields import (
 )
 from django_distlock.models.rows import loaded
 from django_distlock.models.rows.loaded import REVERTED, Expected, key_in
-from django_distlock.models.versions.bulk import SaveCall, save_calls
+from django_distlock.models.versions.bulk import SaveCall, editing, save_calls
 
 R = TypeVar("R")
 
@@ -268,11 +269,13 @@ class Save:
                 elif self.new and parents:
                     self._read_parents(parents)
                 save_base()
-        except _Stale as stale:
+        except (_Stale, CounterReserved) as refusal:
             if connections[using].in_atomic_block:
                 # Django assumes the worst of any error, but nothing was written.
                 transaction.set_rollback(False, using)
-            raise loaded.diagnose(instance, using, stale.expected) from None
+            if isinstance(refusal, CounterReserved):
+                raise
+            raise loaded.diagnose(instance, using, refusal.expected) from None
         finally:
             known[SAVE] = outer
         if not self.wrote_a_table:
@@ -391,14 +394,10 @@ class Save:
         matching = where_equal(rows, expected) if expected else rows
         if version and not (self.was_read or seen):
             matching = rows.none()  # A new object must not replace a stored row.
-        edited = (self.counters[field] for field in counters if field in values)
-        label = instance._meta.label
-        with snapshot_conflicts(self.using, label, instance.pk):
-            if watched := list(filter(journal.is_watched, edited)):
-                with (
-                    writing(self.using, label),
-                    journal.recording(watched, self.using, [instance]),
-                ):
+        with snapshot_conflicts(self.using, instance._meta.label, instance.pk):
+            if any(f in values or c.floor_varies for f, c in self.counters.items()):
+                written = {field.name: value for field, value in values.items()}
+                with editing(type(instance), self.using, [(instance, written)]):
                     updated = run(matching, values)
             else:
                 updated = run(matching, values)
