@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
-from django_distlock.backends.sessions.backend import SessionBackend
+from django_distlock.backends.sessions import SessionBackend
 from django_distlock.backends.sessions.session import (
     WAIT_IO_TIMEOUT,
     ServerLock,
     SessionClaim,
     SideSession,
 )
-from django_distlock.conf import BackendConfig
 from django_distlock.db.connections import (
     MySQLConnection,
     ServerConnection,
@@ -21,10 +20,13 @@ from django_distlock.db.connections import (
 )
 from django_distlock.db.raw import mysql_name
 from django_distlock.exceptions import BackendUnavailable
+from django_distlock.utils.keys import number
+from django_distlock.utils.waiting import Pause
 
 #: A negative timeout means "for ever" only on MySQL, so ask for a long one.
 LONGEST_WAIT = 86_400 * 365
-QUERY_INTERRUPTED, NO_SUCH_CONNECTION = 1317, 1094
+QUERY_INTERRUPTED = 1317
+NO_SUCH_CONNECTION = 1094
 
 
 class NamedLockSession(SideSession):
@@ -56,13 +58,13 @@ class NamedLockSession(SideSession):
         self.connection.send(f"DO {calls}", io_timeout)
         self.connection.results(io_timeout)
 
-    def start_wait(self, key: int, claim: SessionClaim) -> None:
+    def block(self, key: int, claim: SessionClaim) -> Generator[Pause, None, bool]:
         seconds = max(0.001, min(claim.remaining(), LONGEST_WAIT))
         if not self.connection.mariadb:
-            # MySQL counts whole seconds, so block() may have to cancel the wait.
+            # MySQL counts whole seconds, so the wait may have to be cancelled.
             seconds = math.ceil(seconds)
         sql = f"SELECT GET_LOCK({mysql_name(key)}, {seconds:.3f}) AS n"
-        self.connection.send(sql, WAIT_IO_TIMEOUT)
+        return self.run_wait(sql, key, claim)
 
     def finish_wait(self) -> bool:
         try:
@@ -82,10 +84,11 @@ class MySQLBackend(SessionBackend):
     # MariaDB has served waiters in order in every test; neither server promises to.
     supports_fairness = False
 
-    def __init__(self, config: BackendConfig) -> None:
-        super().__init__(config)
-        # Named locks are server-wide.
-        self.namespace = f"{self.database_name}/{self.prefix}"
+    def key(self, name: str) -> int:
+        # Named locks are server-wide, so the database's name is a part of the key.
+        if self.db.name is None:
+            self.ping()
+        return number(f"{self.db.name}/{self.prefix}", name)
 
     def new_session(
         self, connection: ServerConnection, io_timeout: float
@@ -102,7 +105,7 @@ class MySQLBackend(SessionBackend):
                 "on Galera, a named lock is local to one node. Set BACKEND to"
                 ' "django_distlock.backends.table.TableBackend".'
             )
-        return NamedLockSession(connection, self.lease, self)
+        return NamedLockSession(connection, self)
 
     def owners(
         self, keys: Sequence[int], io_timeout: float | None = None

@@ -120,6 +120,8 @@ class LockDatabase:
         backend.database = self.wrapper.alias
         backend.database_name = self.wrapper.settings_dict["NAME"]
         backend.location = f"{self.vendor} database {backend.database!r}"
+        #: The server's own name for the database, once we have connected to MySQL.
+        self.name: str | None = None
         self.dialect = DIALECTS[self.vendor]
         #: SQL for the server's clock in microseconds, and for a lease from now.
         self.now = NOW[self.vendor]
@@ -139,6 +141,7 @@ class LockDatabase:
 
     def connect(self, io_timeout: float) -> ServerConnection:
         connection = open_connection(self.wrapper, io_timeout)
+        self.name = connection.database
         try:
             self.measure(connection, io_timeout)
         except BaseException:

@@ -29,6 +29,8 @@ Rows = Sequence[Sequence[Any]]
 #: Seconds that connecting may always take, however short the caller's io_timeout is.
 MIN_CONNECT_TIMEOUT = 1.0
 NOT_PRIMARY = "so its locks would exclude nobody. Connect to the primary"
+#: Without it, Pgpool would send a SELECT to a standby.
+ON_PRIMARY = "/*NO LOAD BALANCE*/"
 STANDBY = f"the server is a standby in recovery, {NOT_PRIMARY}"
 
 
@@ -45,7 +47,7 @@ class SideConnection(ABC):
 
     @abstractmethod
     def transact(self, statements: Sequence[str], io_timeout: float) -> Rows:
-        """Run statements as one READ COMMITTED transaction, in one request.
+        """Run statements as one transaction, in one request.
 
         The transaction thus never waits for this process. Return the last
         statement's rows or, if it is a write, ``[[row count]]``.
@@ -70,6 +72,8 @@ class ServerConnection(SideConnection):
     server_id = 0
     #: Whether a pooler stands between us and the server.
     pooled = False
+    #: On MySQL, the name that the server has for the database.
+    database = ""
 
     def __init__(
         self, template: BaseDatabaseWrapper, options: dict[str, Any], seconds: float
@@ -155,11 +159,15 @@ class PostgreSQLConnection(ServerConnection):
 
     def prepare(self, io_timeout: float) -> None:
         self.fd = self.raw.fileno()
-        ((pid, self.version, standby),) = self.run(
-            "SELECT pg_backend_pid(), version(), pg_is_in_recovery()", io_timeout
+        # A proxy's handshake may give another version than the server's.
+        ((pid, standby, version),) = self.run(
+            "SELECT pg_backend_pid(), pg_is_in_recovery(),"
+            " current_setting('server_version_num')",
+            io_timeout,
         )
         if standby:
             raise StatementError(STANDBY)
+        self.version = int(version)
         self.server_id = int(pid)
         self.pooled = self.server_id != self.raw.info.backend_pid
 
@@ -196,7 +204,7 @@ class Psycopg2Connection(PostgreSQLConnection):
 
     def send(self, sql: str, io_timeout: float) -> None:
         try:
-            self.cursor.execute(sql)
+            self.cursor.execute(ON_PRIMARY + sql)
         except self.driver.Error as error:
             raise StatementError(error) from error
 
@@ -213,7 +221,8 @@ class Psycopg2Connection(PostgreSQLConnection):
             self._finish(self.raw, io_timeout)
 
     def _finish(self, raw: Any, io_timeout: float) -> None:
-        deadline, states = monotonic() + io_timeout, self.driver.extensions
+        deadline = monotonic() + io_timeout
+        states = self.driver.extensions
         while (state := raw.poll()) != states.POLL_OK:
             writing = state == states.POLL_WRITE
             _await_socket(raw.fileno(), deadline - monotonic(), writing=writing)
@@ -226,7 +235,7 @@ class Psycopg3Connection(PostgreSQLConnection):
 
     def send(self, sql: str, io_timeout: float) -> None:
         try:
-            self.raw.pgconn.send_query(sql.encode())
+            self.raw.pgconn.send_query((ON_PRIMARY + sql).encode())
             self._flush(monotonic() + io_timeout)
         except self.driver.Error as error:
             raise StatementError(error) from error
@@ -259,7 +268,8 @@ class Psycopg3Connection(PostgreSQLConnection):
             _await_socket(self.fd, deadline - monotonic(), writing=True)
 
     def _last_result(self, deadline: float) -> Any:
-        libpq, last = self.raw.pgconn, None
+        libpq = self.raw.pgconn
+        last = None
         while True:
             while libpq.is_busy():
                 _await_socket(self.fd, deadline - monotonic())
@@ -278,7 +288,15 @@ class MySQLConnection(ServerConnection):
 
     #: Seconds for a read or write that stalls midway, inside the driver.
     STALL_TIMEOUT = 5
-    FOUND_ROWS, MULTI_STATEMENTS = 2, 1 << 16
+    FOUND_ROWS = 2
+    MULTI_STATEMENTS = 1 << 16
+    #: The limits that protect people at a prompt would refuse or cut our statements.
+    #: Only MariaDB runs the comment, whatever version it or a proxy reports.
+    PREPARE = f"""
+        SET SESSION sql_safe_updates = 0, sql_select_limit = {2**64 - 1};
+        SELECT CONNECTION_ID(), IFNULL(DATABASE(), ''), 0 /*M! + 1 */ AS mariadb,
+            @@log_bin AND @@binlog_format = 'STATEMENT', @@read_only, @@innodb_read_only
+    """
 
     #: Unlike libpq, these drivers do not know whether an answer is due, or half read.
     answer_due = False
@@ -299,16 +317,15 @@ class MySQLConnection(ServerConnection):
         if self.driver.__name__ == "pymysql":
             self.raw = drivers.PyMySQLAdapter(self.raw)
         self.fd = self.raw.fileno()
-        ((self.server_id, version, *read_only),) = self.run(
-            "SELECT CONNECTION_ID(), VERSION(), @@read_only, @@innodb_read_only",
-            io_timeout,
-        )
-        self.mariadb = "mariadb" in version.lower()
+        (row,) = self.run(self.PREPARE, io_timeout)
+        self.server_id, self.database, self.mariadb, logs_statements, *read_only = row
+        # Under READ COMMITTED, InnoDB refuses writes that are logged as statements.
+        self.isolation = "REPEATABLE READ" if logs_statements else "READ COMMITTED"
         for setting in read_only:
             refuse_read_only(setting)
 
     def transact(self, statements: Sequence[str], io_timeout: float) -> Rows:
-        begin = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN"
+        begin = f"SET TRANSACTION ISOLATION LEVEL {self.isolation}; BEGIN"
         sql = ";".join(["SELECT @@read_only", begin, *statements, "COMMIT"])
         self.send(sql, io_timeout)
         results = self.results(io_timeout)
@@ -356,8 +373,10 @@ class MySQLConnection(ServerConnection):
     def results(self, io_timeout: float) -> list[Rows]:
         """Read the answer to each of the statements that were sent together."""
         _await_socket(self.fd, io_timeout)
-        raw, results = self.raw, []
-        self.reading, self.answer_due = True, False
+        raw = self.raw
+        results = []
+        self.reading = True
+        self.answer_due = False
         try:
             raw.read_query_result()
             while True:

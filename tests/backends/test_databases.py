@@ -20,7 +20,7 @@ from django_distlock import (
     held_locks,
     lock,
 )
-from django_distlock.backends.sessions import backend as sessions
+from django_distlock.backends import sessions
 from django_distlock.db.fences.postgresql import watch_client_sql
 from django_distlock.db.transactions import transaction_of
 from django_distlock.locks import get_backend

@@ -23,8 +23,8 @@ from django_distlock import (
     held_locks,
     lock,
 )
+from django_distlock.backends import sessions
 from django_distlock.backends import sql as sql_backends
-from django_distlock.backends.sessions import backend as sessions
 from django_distlock.backends.sessions import session as session_module
 from django_distlock.locks import get_backend
 from django_distlock.utils import background

@@ -25,7 +25,9 @@ import psutil
 HOST = "127.0.0.1"
 #: For each variable, the programs that it points to, with their other names.
 PROGRAMS = {
-    "TEST_POSTGRESQL": {"postgres": (), "initdb": (), "pg_isready": (), "psql": ()},
+    "TEST_POSTGRESQL": dict.fromkeys(
+        ["postgres", "initdb", "pg_basebackup", "pg_isready", "psql"], ()
+    ),
     "TEST_MYSQL": {
         "mariadbd": ("mysqld",),
         "mariadb": ("mysql",),
@@ -269,6 +271,54 @@ class Standby(PostgreSQL):
     def prepare(self):
         super().prepare()
         assert self.run("touch", "data/standby.signal")
+
+
+class Replica(PostgreSQL):
+    """A standby that follows the server that tests share."""
+
+    def prepare(self):
+        login = ["-h", HOST, "-p", running(PostgreSQL).port, "-U", "postgres"]
+        copy = program("pg_basebackup"), "-D", "data", "-R", "-N", "-c", "fast"
+        assert self.run(*copy, *login)
+
+
+class Pgpool(Server):
+    """In front of the server that tests share, and of a replica."""
+
+    def __init__(self, replica, **settings):
+        self.nodes = running(PostgreSQL), replica
+        self.settings = settings
+        super().__init__()
+        self.database = self.nodes[0].database | {"PORT": self.port}
+
+    def prepare(self):
+        settings = {
+            "backend_clustering_mode": "streaming_replication",
+            "listen_addresses": HOST,
+            "port": self.port,
+            "pcp_listen_addresses": HOST,
+            "pcp_port": free_port(),
+            "pid_file_name": self.folder / "pid",
+            "num_init_children": 12,
+            "sr_check_user": "postgres",
+            "pool_passwd": "",
+        }
+        for folder in "socket_dir", "pcp_socket_dir", "wd_ipc_socket_dir", "logdir":
+            settings[folder] = self.folder
+        for number, node in enumerate(self.nodes):
+            settings[f"backend_hostname{number}"] = HOST
+            settings[f"backend_port{number}"] = node.port
+            # Whatever Pgpool takes for a read goes to the replica.
+            settings[f"backend_weight{number}"] = number
+        lines = [f"{k} = '{v}'\n" for k, v in (settings | self.settings).items()]
+        (self.folder / "pgpool.conf").write_text("".join(lines))
+        (self.folder / "pcp.conf").touch()
+
+    def command(self):
+        files = "-f", self.folder / "pgpool.conf", "-F", self.folder / "pcp.conf"
+        return [program("pgpool"), "-n", *files]
+
+    ready = PostgreSQL.ready
 
 
 class PgBouncer(Server):

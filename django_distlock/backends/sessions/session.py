@@ -43,8 +43,6 @@ class Placement:
 
 
 SessionClaim = Claim[Placement]
-#: Claims, each with the key of its name.
-Wanted = Sequence[tuple[SessionClaim, int]]
 #: A key, and whether it is held shared.
 ServerLock = tuple[int, bool]
 
@@ -54,9 +52,14 @@ class NoRoom(Exception):
 
 
 class LockServer(Protocol):
-    """What the backend can do on a connection other than the session's."""
+    """What sessions and notices need of the backend."""
+
+    alias: str
+    prefix: str
+    lease: float
 
     def key(self, name: str) -> int: ...
+    def unavailable(self, cause: object) -> BackendUnavailable: ...
     def owners(self, keys: Sequence[int]) -> set[tuple[int, int]]: ...
     def live_connections(self, io_timeout: float | None = None) -> set[int]: ...
     def cancel(self, server_id: int) -> None: ...
@@ -82,7 +85,8 @@ class Session:
     #: The server's number for the connection.
     server_id = 0
 
-    def __init__(self) -> None:
+    def __init__(self, server: LockServer) -> None:
+        self.server = server
         self.state = SessionState.READY
         #: The claims that hold each key; several only if they are shared. A server
         #: would grant one connection the same key twice, so we must not ask twice.
@@ -105,38 +109,40 @@ class Session:
     @abstractmethod
     def unlock(self, locks: Sequence[ServerLock], io_timeout: float) -> None: ...
 
-    def attempt(self, expression: str, wanted: Wanted, io_timeout: float) -> int:
+    def attempt(
+        self, expression: str, claims: Sequence[SessionClaim], io_timeout: float
+    ) -> int:
         """Like ``ask()``, for SQL that may take a lock for each of the claims."""
         return self.ask(expression, io_timeout)
 
-    def take(self, wanted: Wanted, io_timeout: float) -> None:
+    def take(self, claims: Sequence[SessionClaim], io_timeout: float) -> None:
         """Grant the claims in order, as far as their keys are free."""
-        first, key = wanted[0]
-        if first.limit > 1:
-            for claim, key in wanted:
-                if not self.take_slot(claim, key, io_timeout, past_gate=False):
+        if claims[0].limit > 1:
+            for claim in claims:
+                if not self.take_slot(claim, io_timeout, past_gate=False):
                     break
             return
-        shared, sent = first.shared, monotonic()
-        self.doubtful = [(key, shared) for _, key in wanted]
-        tries = [self._try(key, shared) for _, key in wanted]
-        sql = tries[0] if len(tries) == 1 else count_leading(tries)
-        count = self.attempt(sql, wanted, io_timeout)
-        for claim, key in wanted[:count]:
-            self.grant(claim, key, sent)
+        sent = monotonic()
+        locks = [(self.server.key(claim.name), claim.shared) for claim in claims]
+        self.doubtful = locks
+        sql = count_leading([self._try(*lock) for lock in locks])
+        for index in range(self.attempt(sql, claims, io_timeout)):
+            self.grant(claims[index], locks[index][0], sent)
         self.doubtful = ()
 
     def take_slot(
-        self, claim: SessionClaim, key: int, io_timeout: float, *, past_gate: bool
+        self, claim: SessionClaim, io_timeout: float, *, past_gate: bool = True
     ) -> bool:
         """Grant a semaphore's claim the lowest free slot, if it is next in turn."""
-        slots, sent = range(key, key + claim.limit), monotonic()
+        sent = monotonic()
+        key = self.server.key(claim.name)
+        slots = range(key, key + claim.limit)
         self.doubtful = [(slot, False) for slot in slots]
         gate = "TRUE" if past_gate else self.free_sql(key - 1)
         busy = [f"(NOT {self._try(slot, False)})" for slot in slots]
         # The slot's number from 1 on, or 0 if the gate is shut or all are busy.
         sql = f"MOD({count_leading([gate, *busy])}, {claim.limit + 1})"
-        if number := self.attempt(sql, [(claim, key)], io_timeout):
+        if number := self.attempt(sql, [claim], io_timeout):
             self.grant(claim, slots[number - 1], sent)
         self.doubtful = ()
         return claim.granted
@@ -195,17 +201,12 @@ class SideSession(Session):
     #: Seconds of waiting after which a grant is confirmed by one more round trip.
     confirm_after: float
 
-    def __init__(
-        self,
-        connection: ServerConnection,
-        lease: float,
-        server: LockServer,
-    ) -> None:
-        super().__init__()
+    def __init__(self, connection: ServerConnection, server: LockServer) -> None:
+        super().__init__(server)
         self.connection = connection
         self.server_id = connection.server_id
         self.pooled = connection.pooled
-        self.lease = lease
+        self.lease = server.lease
         self.opened = monotonic()
         self._mutex = threading.RLock()
         #: The thread whose call is under way, while the session is ``BUSY``.
@@ -214,15 +215,18 @@ class SideSession(Session):
         self.deferred: list[SessionClaim] = []
         #: Whose it is while it is ``RESERVED``.
         self.waiter: SessionClaim | None = None
-        self._server = server
 
     @abstractmethod
-    def start_wait(self, key: int, claim: SessionClaim) -> None:
-        """Send the statement that waits, for at most ``claim.remaining()``."""
+    def block(self, key: int, claim: SessionClaim) -> Generator[Pause, None, bool]:
+        """Wait for a key with ``run_wait()``, and return whether it was granted."""
 
     @abstractmethod
     def finish_wait(self) -> bool:
-        """Read that statement's answer, and return whether the key was granted."""
+        """Read the answer to a wait, and return whether the key was granted."""
+
+    def ping(self, io_timeout: float) -> None:
+        """Start the lease anew."""
+        self.ask("1", io_timeout)
 
     def reset(self, io_timeout: float) -> None:
         """Make the connection usable again after a statement that may have failed."""
@@ -247,11 +251,13 @@ class SideSession(Session):
         try:
             if not self._mutex.acquire(True, queue_for):
                 return False
-            before, after = self.state, SessionState.UNSURE
+            before = self.state
+            after = SessionState.UNSURE
             if before is not SessionState.READY and before is not SessionState.UNSURE:
                 return False
             try:
-                self.state, self._thread = SessionState.BUSY, thread
+                self._thread = thread
+                self.state = SessionState.BUSY
                 if before is SessionState.UNSURE:
                     self._recover(io_timeout)
                 action(argument, io_timeout)
@@ -260,7 +266,8 @@ class SideSession(Session):
                     del self.deferred[:1]
                 after = SessionState.READY
             except (NoRoom, TooManyLocks):  # The answer was read, and nothing is held.
-                self.doubtful, after = (), SessionState.READY
+                self.doubtful = ()
+                after = SessionState.READY
                 raise
             except BaseException as error:
                 if not self._is_worth_keeping(error):
@@ -280,7 +287,7 @@ class SideSession(Session):
 
     def keep_alive(self, claims: Sequence[SessionClaim], io_timeout: float) -> None:
         sent = monotonic()
-        self.ask("1", io_timeout)
+        self.ping(io_timeout)
         for claim in claims:
             claim.confirm(sent, self.lease)
 
@@ -303,7 +310,8 @@ class SideSession(Session):
 
         def assign(claim: SessionClaim, io_timeout: float) -> None:
             if not self.locks:
-                self.waiter, self.state = claim, SessionState.RESERVED
+                self.waiter = claim
+                self.state = SessionState.RESERVED
 
         if self.state is not SessionState.UNSURE:
             self.call(assign, claim, WAIT_IO_TIMEOUT, queue_for)
@@ -312,7 +320,8 @@ class SideSession(Session):
     def unreserve(self, io_timeout: float) -> None:
         if self.state is SessionState.RESERVED:
             self.end_transaction(io_timeout)
-            self.waiter, self.state = None, SessionState.READY
+            self.waiter = None
+            self.state = SessionState.READY
 
     def wait(self, claim: SessionClaim, key: int, io_timeout: float) -> Iterator[Pause]:
         """On a reserved session, wait for an exclusive or a shared lock."""
@@ -324,13 +333,13 @@ class SideSession(Session):
                 self.ask("1", io_timeout)
             self.grant(claim, key, sent)
 
-    def block(self, key: int, claim: SessionClaim) -> Generator[Pause, None, bool]:
-        """Wait in the server's queue, and return whether the key was granted.
-
-        If it was not, the session may have ended.
-        """
-        self.start_wait(key, claim)
-        fd, checked = self.connection.fd, monotonic()
+    def run_wait(
+        self, sql: str, key: int, claim: SessionClaim
+    ) -> Generator[Pause, None, bool]:
+        """Run SQL that waits for a key. Unless it is granted, the session may end."""
+        self.connection.send(sql, WAIT_IO_TIMEOUT)
+        fd = self.connection.fd
+        checked = monotonic()
         while claim.loss is None and (left := claim.remaining() + WAIT_GRACE) > 0:
             try:
                 yield Pause([fd], min(left, CHECK_WAIT_AFTER))
@@ -349,7 +358,7 @@ class SideSession(Session):
     def _check_connected(self) -> None:
         """After a failover, the old server may never answer nor hang up."""
         try:
-            connected = self.server_id in self._server.live_connections(WAIT_IO_TIMEOUT)
+            connected = self.server_id in self.server.live_connections(WAIT_IO_TIMEOUT)
         except BackendUnavailable:
             return  # It may only be slow or full, so keep the place in the queue.
         if not connected:
@@ -359,7 +368,7 @@ class SideSession(Session):
         # Closing the connection is not enough, as the server is slow to notice. A
         # cancel that overtakes the statement has no effect, so it may take a few.
         for _ in range(10):
-            self._server.cancel(self.server_id)
+            self.server.cancel(self.server_id)
             if wait_for_socket(self.connection.fd, WAIT_IO_TIMEOUT / 10):
                 if self.finish_wait():
                     self.unlock([(key, claim.shared)], WAIT_IO_TIMEOUT)
@@ -367,12 +376,12 @@ class SideSession(Session):
                 return
         raise TimeoutError("no answer in time")
 
-    def is_stuck_on(self, key: int) -> bool:
-        """Return whether a key's fate lies with a call that this thread interrupted."""
+    def is_stuck_on(self, name: str) -> bool:
+        """Return whether a name's fate lies with a call this thread interrupted."""
         if self.state is not SessionState.BUSY or self._thread != threading.get_ident():
             return False
-        released = [claim.state.key for claim in self.deferred if claim.state]
-        return key in released or any(key == lock[0] for lock in self.doubtful)
+        released = any(claim.name == name for claim in self.deferred)
+        return released or self.server.key(name) in dict(self.doubtful)
 
     def end_if_empty(self) -> None:
         def end(_: None, io_timeout: float) -> None:

@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import closing
+from contextvars import Context
 
 from django.db import OperationalError, connections
 
@@ -10,7 +11,11 @@ from tests.support.stores.base import Store
 
 
 def sql(statement):
-    """Run a statement outside whatever transaction the test is in."""
+    """Run a statement outside whatever transaction or block the test is in."""
+    return Context().run(_on_new_connection, statement)
+
+
+def _on_new_connection(statement):
     with closing(connections.create_connection("default")) as connection:
         cursor = connection.cursor()
         cursor.execute(statement)
@@ -82,7 +87,8 @@ class Advisory(OnPostgreSQL, name="postgresql"):
     def forget_locks(self):
         sql(
             "SELECT pg_terminate_backend(pid, 5000) FROM (SELECT DISTINCT pid FROM"
-            " pg_locks WHERE locktype = 'advisory' AND granted) AS holders"
+            " pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 1)"
+            " AS holders"
         )
 
     def size(self):
