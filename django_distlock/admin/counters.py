@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
@@ -13,42 +15,84 @@ from django.db import router, transaction
 from django.db.models import BooleanField, ExpressionWrapper, Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.urls import reverse
-from django.utils.html import format_html_join
+from django.utils.formats import localize
+from django.utils.html import format_html, format_html_join
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from django_distlock.exceptions import ReservationEnded
 from django_distlock.models import JournalEntry, Reservation
-from django_distlock.models.counters.column import (
-    STATEMENT_TIME,
-    CounterColumn,
+from django_distlock.models.counters import (
     all_counters,
     counter_databases,
     counter_named,
+    counters_of,
 )
-from django_distlock.models.counters.ledger import MAX_NAMED
+from django_distlock.models.tables import Clock
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
 else:
     ModelAdmin = admin.ModelAdmin
 
+#: The most rows that one reservation shows.
+MAX_SHOWN = 10
 
-def _title(counter: CounterColumn) -> str:
-    return f"{capfirst(counter.model._meta.verbose_name)} {counter.field.verbose_name}"
+
+def _row_names(label: str, object_ids: Iterable[str], using: str) -> dict[str, str]:
+    """Return what to call some rows of a counter. A deleted one has only its key."""
+    counter = counter_named(label) if "." in label else None
+    kind = capfirst(counter.model._meta.verbose_name) if counter else label
+    names = {object_id: f"{kind} {object_id}" for object_id in object_ids}
+    if counter is None or counter.model.__str__ is Model.__str__:
+        return names
+    keys = []
+    for object_id in names:
+        with suppress(ValueError):  # A URL may say anything.
+            keys.append(counter.pk.from_object_id(object_id))
+    # A row's name often comes from its owner.
+    for row in counter.rows(using).select_related().filter(pk__in=keys):
+        names[counter.pk.to_object_id(row.pk)] = str(row)
+    return names
 
 
-def _row_name(label: str, object_id: str) -> str:
-    counter = counter_named(label)
-    name = capfirst(counter.model._meta.verbose_name) if counter else label
-    return f"{name} {object_id}"
+def _name_rows(records: Iterable[Any]) -> None:
+    """Give each record the ``names`` of its rows, with one query for each counter."""
+    wanted = defaultdict(set)
+    for record in records:
+        wanted[record.counter, record._state.db].update(_object_ids(record))
+    names = {label: _row_names(label, ids, db) for (label, db), ids in wanted.items()}
+    for record in records:
+        record.names = names[record.counter]
+
+
+def _object_ids(record: Any) -> list[str]:
+    if isinstance(record, JournalEntry):
+        return [record.object_id]
+    return list(json.loads(record.reserved))[:MAX_SHOWN]
+
+
+def _database(request: HttpRequest) -> str:
+    # A record's own page is told the list's filters in this parameter.
+    filters = QueryDict(request.GET.get("_changelist_filters")) or request.GET
+    if (using := filters.get("database")) in counter_databases():
+        return str(using)
+    return Reservation.objects.all().db
+
+
+def _list_url(model_name: str, using: str, **filters: Any) -> str:
+    if len(counter_databases()) > 1:
+        filters["database"] = using
+    url = reverse(f"admin:django_distlock_{model_name}_changelist")
+    return f"{url}?{urlencode(filters)}"
 
 
 class DatabaseFilter(admin.SimpleListFilter):
     """Shown if counters live in several databases. ``get_queryset()`` applies it."""
 
-    title, parameter_name = _("database"), "database"
+    title = _("database")
+    parameter_name = "database"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         aliases = counter_databases()
@@ -63,10 +107,22 @@ class DatabaseFilter(admin.SimpleListFilter):
 
 
 class CounterFilter(admin.SimpleListFilter):
-    title, parameter_name = _("column"), "counter"
+    title = _("column")
+    parameter_name = "counter"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(each.label, _title(each)) for each in model_admin.counters()]
+        choices = []
+        for counter in model_admin.counters():
+            model = capfirst(counter.model._meta.verbose_name)
+            choices.append((counter.label, f"{model}: {counter.field.verbose_name}"))
+        return choices
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        # In another column, the chosen key would be another row's.
+        labels = [None, *(label for label, _title in self.lookup_choices)]
+        for label, choice in zip(labels, super().choices(changelist), strict=True):
+            query = changelist.get_query_string({"counter": label}, remove=["row"])
+            yield {**choice, "query_string": query}
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         return queryset.filter(counter=self.value()) if self.value() else queryset
@@ -75,11 +131,14 @@ class CounterFilter(admin.SimpleListFilter):
 class RowFilter(admin.SimpleListFilter):
     """Shown once a link has chosen a row, so that the choice can be undone."""
 
-    title, parameter_name = _("row"), "row"
+    title = _("row")
+    parameter_name = "row"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        row = self.value()
-        return [(row, _row_name(request.GET.get("counter", ""), row))] if row else []
+        if not (row := self.value()):
+            return []
+        label = request.GET.get("counter", "")
+        return list(_row_names(label, [row], _database(request)).items())
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if queryset.model is JournalEntry:
@@ -91,28 +150,34 @@ class RecordAdmin(ModelAdmin):
     """A read-only list, newest first."""
 
     ordering = ("-id",)
-    search_fields = ("key__exact",)
-    search_help_text = _("Search for a whole key.")
+    search_fields = ("key", "note")
+    search_help_text = _("Search for a whole key, or for part of a note.")
     # Either would count a table that may have millions of rows, once more.
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
 
-    def counters(self) -> list[CounterColumn]:
+    def counters(self) -> list[Any]:
         return all_counters()
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        # A record's own page is told the list's filters in this parameter.
-        filters = QueryDict(request.GET.get("_changelist_filters")) or request.GET
-        using = filters.get("database")
-        if using not in counter_databases():
-            using = Reservation.objects.all().db
-        return super().get_queryset(request).using(using)
+        return super().get_queryset(request).using(_database(request))
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        page = super().get_changelist_instance(request)
+        _name_rows(page.result_list)
+        return page
+
+    def get_object(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        if record := super().get_object(request, *args, **kwargs):
+            _name_rows([record])
+        return record
 
     def get_search_results(
         self, request: HttpRequest, queryset: Any, search_term: str
     ) -> tuple[Any, bool]:
-        key = search_term.strip()  # Whole, since a key may have spaces in it.
-        return queryset.filter(key=key) if key else queryset, False
+        if text := search_term.strip():  # Whole, since a key may have spaces in it.
+            queryset = queryset.filter(Q(key=text) | Q(note__icontains=text))
+        return queryset, False
 
     def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
         """Stay out of the index in a project that has no use for the page."""
@@ -136,7 +201,7 @@ class ReservationAdmin(RecordAdmin):
     actions = ("cancel",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        late = ExpressionWrapper(Q(expires__lte=STATEMENT_TIME), BooleanField())
+        late = ExpressionWrapper(Q(expires__lte=Clock()), BooleanField())
         return super().get_queryset(request).annotate(late=late)
 
     # One transaction for many cancellations would lock their rows in any order.
@@ -153,30 +218,36 @@ class ReservationAdmin(RecordAdmin):
         return reservation.get_state_display()
 
     @admin.display(description=_("reserved"))
-    def what(self, reservation: Reservation) -> str:
-        amounts = list(json.loads(reservation.reserved).items())
+    def what(self, reservation: Any) -> str:
+        amounts = json.loads(reservation.reserved)
         counter = counter_named(reservation.counter)
         places = counter.places if counter else 0
-        parts = [
-            f"{Decimal(amount):.{places}f} of {_row_name(reservation.counter, row)}"
-            for row, amount in amounts[:MAX_NAMED]
-        ]
-        return ", ".join(parts) + (", …" if len(amounts) > MAX_NAMED else "")
+        parts = []
+        for row in _object_ids(reservation):
+            amount = localize(Decimal(f"{Decimal(amounts[row]):.{places}f}"))
+            facts = {"amount": amount, "row": reservation.names[row]}
+            parts.append(_("%(amount)s of %(row)s") % facts)
+        if len(amounts) > MAX_SHOWN:
+            parts.append("…")
+        return ", ".join(parts)
 
     def has_cancel_permission(self, request: Any) -> bool:
         return bool(request.user.has_perm("django_distlock.cancel_reservation"))
 
     @admin.action(description=_("Cancel selected reservations"), permissions=["cancel"])
     def cancel(self, request: HttpRequest, queryset: QuerySet[Reservation]) -> None:
-        count, note = 0, f"Cancelled by {request.user.get_username()}"
+        note = f"Cancelled by {request.user.get_username()}"
+        count = 0
         for reservation in queryset.filter(state=Reservation.State.HELD):
             try:
-                reservation.cancel(note=note)
-            except (LookupError, ReservationEnded, ValueError) as error:
-                self.message_user(request, str(error), messages.WARNING)
-            else:
-                self.log_change(request, reservation, "Cancelled.")
-                count += 1
+                if reservation.cancel(note=note):
+                    self.log_change(request, reservation, "Cancelled.")
+                    count += 1
+            except ReservationEnded:
+                problem = _("%(reservation)s has been confirmed meanwhile.")
+                messages.warning(request, problem % {"reservation": reservation})
+            except (LookupError, ValueError) as error:
+                messages.warning(request, str(error))
         done = ngettext(
             "Cancelled %(count)d reservation that was held.",
             "Cancelled %(count)d reservations that were held.",
@@ -188,20 +259,28 @@ class ReservationAdmin(RecordAdmin):
 
 @admin.register(JournalEntry)
 class JournalEntryAdmin(RecordAdmin):
-    list_display = ("at", "row", "change", "value", "key", "note")
-    list_filter = (DatabaseFilter, CounterFilter, RowFilter)
+    list_display = ("at", "row", "kind", "change", "value", "note", "made_by", "key")
+    list_filter = (DatabaseFilter, CounterFilter, RowFilter, "kind")
     fields = readonly_fields = list_display
 
-    def counters(self) -> list[CounterColumn]:
+    def counters(self) -> list[Any]:
         return [counter for counter in all_counters() if counter.journal]
 
     @admin.display(description=_("row"))
-    def row(self, entry: JournalEntry) -> str:
-        return _row_name(entry.counter, entry.object_id)
+    def row(self, entry: Any) -> Any:
+        return entry.names[entry.object_id]
 
     @admin.display(description=_("amount"), ordering="amount")
     def change(self, entry: JournalEntry) -> str:
-        return f"{Decimal(entry.amount):+f}"
+        sign = "+" if entry.amount > 0 else ""
+        return f"{sign}{localize(entry.amount)}"
+
+    @admin.display(description=_("reservation"))
+    def made_by(self, entry: Any) -> str | None:
+        if entry.reservation_id is None:
+            return None
+        url = _list_url("reservation", entry._state.db, id=entry.reservation_id)
+        return format_html('<a href="{}">{}</a>', url, str(entry.reservation_id))
 
 
 @admin.display(description=_("records"))
@@ -210,20 +289,18 @@ def counter_links(row: Model) -> str:
 
     Put it in the ``readonly_fields`` or the ``list_display`` of your ``ModelAdmin``.
     """
-    counters = [each for each in all_counters() if isinstance(row, each.model)]
+    if row._state.adding:
+        return ""
+    using = router.db_for_write(type(row), instance=row)
+    counters = counters_of(type(row)).values()
     links = []
-    for counter in () if row._state.adding else counters:
-        query = {
-            "counter": counter.label,
-            "row": counter.pk.to_object_id(counter.pk.of(row)),
-        }
-        if len(counter_databases()) > 1:
-            query["database"] = router.db_for_write(type(row), instance=row)
+    for counter in counters:
+        object_id = counter.pk.to_object_id(counter.pk.of(row))
         pages = {"reservation": _("Reservations")}
         if counter.journal:
             pages["journalentry"] = _("Journal")
         which = f" ({counter.field.verbose_name})" if len(counters) > 1 else ""
         for page, title in pages.items():
-            url = reverse(f"admin:django_distlock_{page}_changelist")
-            links.append((url, urlencode(query), title, which))
-    return format_html_join(" · ", '<a href="{}?{}">{}{}</a>', links)
+            url = _list_url(page, using, counter=counter.label, row=object_id)
+            links.append((url, title, which))
+    return format_html_join(" · ", '<a href="{}">{}{}</a>', links)
