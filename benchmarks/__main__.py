@@ -9,6 +9,7 @@ def main() -> None:
     django.setup()
     from benchmarks import (
         contended,
+        editing,
         floors,
         once,
         operations,
@@ -37,6 +38,7 @@ def main() -> None:
             shop.checkouts,
             shop.transfers,
             shop.large_tables,
+            editing.admin_pages,
             once.tasks,
             operations.dashboard,
             others.views,

@@ -16,91 +16,37 @@ from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.utils import flatten_fieldsets
-from django.core.exceptions import ValidationError
-from django.db import router, transaction
+from django.db import IntegrityError, router, transaction
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import SimpleTemplateResponse
+from django.utils.functional import SimpleLazyObject
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
 
-from django_distlock.compat.models import drop_initial_forms
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import Insufficient, VersionConflict
-from django_distlock.forms import CountFieldMixin, VersionFormField
+from django_distlock.forms import CountFieldMixin, VersionedFormSetMixin
+from django_distlock.forms.counts import KEY, editors_of
+from django_distlock.models.counters import journal
 from django_distlock.models.fields import version_field
 from django_distlock.models.rows import loaded
 from django_distlock.models.rows.selection import read_locked
+from django_distlock.models.tables import Clock
+from django_distlock.models.tables.counters import UsedKey
+from django_distlock.utils.keys import digest
 
 if TYPE_CHECKING:
     Base = admin.ModelAdmin[Any]
-    FormSetBase = forms.BaseModelFormSet[Any, Any]
 else:
-    Base = FormSetBase = object
+    Base = object
 
-#: The name of the hidden input, and how many rows' versions it may hold.
-VERSIONS, MAX_VERSIONS = "_versions", 10_000
+#: The name of the hidden input.
+VERSIONS = "_versions"
+#: How many rows' versions it may hold.
+MAX_VERSIONS = 10_000
 #: Every form that the admin posts has this, whoever wrote its template.
 CSRF_INPUT = b'<input type="hidden" name="csrfmiddlewaretoken"'
-
-
-class _RowsFormSet(FormSetBase):
-    """Explains rows that were deleted, or that changed before they could be."""
-
-    model: Any
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # Django would show an error on the hidden key, which nobody can see or mend.
-        self.gone = self._find_gone() if self.is_bound else set()
-        if self.gone:
-            drop_initial_forms(self, self.gone)
-
-    def _find_gone(self) -> set[int]:
-        pk, gone = self.model._meta.pk, set()
-        keys = {row.pk for row in self.get_queryset()}
-        for index in range(min(self.initial_form_count(), self.total_form_count())):
-            sent = self.data.get(f"{self.add_prefix(index)}-{pk.name}")
-            with suppress(ValidationError):
-                if sent and pk.to_python(sent) not in keys:
-                    gone.add(index)
-        return gone
-
-    def clean(self) -> None:
-        if self.gone:
-            raise ValidationError(self.explain_gone(), "deleted")
-        # The errors of a form that is marked for deletion are not counted.
-        for form in self.initial_forms:
-            versions = (
-                f for f in form.fields.values() if isinstance(f, VersionFormField)
-            )
-            deleting = getattr(form, "cleaned_data", {}).get("DELETE")
-            if deleting and any(version.is_stale for version in versions):
-                problem = _(
-                    "Someone else changed “%(row)s”, which you are deleting. Save again"
-                    " to delete it anyway."
-                )
-                raise ValidationError(
-                    problem, "version_conflict", {"row": form.instance}
-                )
-        super().clean()
-
-    def explain_gone(self) -> str:
-        meta = self.model._meta
-        return ngettext(
-            "Someone else removed one %(name)s that was on your page, so it is no"
-            " longer shown. Nothing was saved yet: save again to store your other"
-            " changes.",
-            "Someone else removed %(count)d %(names)s that were on your page, so they"
-            " are no longer shown. Nothing was saved yet: save again to store your"
-            " other changes.",
-            len(self.gone),
-        ) % {
-            "count": len(self.gone),
-            "name": meta.verbose_name,
-            "names": meta.verbose_name_plural,
-        }
 
 
 class VersionedAdminMixin(Base):
@@ -145,7 +91,7 @@ class VersionedAdminMixin(Base):
     def get_formset(self, *args: Any, **kwargs: Any) -> Any:
         """Return an inline's formset."""
         formset = super().get_formset(*args, **kwargs)  # type: ignore[misc]
-        return type(formset.__name__, (_RowsFormSet, formset), {})
+        return type(formset.__name__, (VersionedFormSetMixin, formset), {})
 
     def get_changelist_formset(self, request: HttpRequest, **kwargs: Any) -> Any:
         formset: Any = super().get_changelist_formset(request, **kwargs)
@@ -156,7 +102,7 @@ class VersionedAdminMixin(Base):
             def __str__(self) -> Any:
                 return format_html("{}{}", super().__str__(), self.form[version.name])
 
-        class ListFormSet(_RowsFormSet, formset):  # type: ignore[misc]
+        class ListFormSet(VersionedFormSetMixin, formset):  # type: ignore[misc]
             def add_fields(self, form: Any, index: int | None) -> None:
                 super().add_fields(form, index)
                 if version:
@@ -168,8 +114,17 @@ class VersionedAdminMixin(Base):
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         response = self._run_view(super().changeform_view, request, *args, **kwargs)
+        context = _context(response)
+        row = context.get("original")
+        if row and "adminform" in context:
+            editable = context["has_change_permission"]
+            _show_levels(context["adminform"], self.model, [row], editable)
+            for inline in context["inline_admin_formsets"]:
+                rows = inline.formset.get_queryset()
+                _show_levels(
+                    inline, inline.opts.model, rows, inline.has_change_permission
+                )
         # From Django 6.1 on, this page can have actions too.
-        row = _context(response).get("original")
         return self._carrying_versions(response, [row]) if row else response
 
     def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +133,7 @@ class VersionedAdminMixin(Base):
         if page is None:
             return response
         formset = getattr(page, "formset", None)
-        if isinstance(formset, _RowsFormSet) and formset.is_bound:
+        if isinstance(formset, VersionedFormSetMixin) and formset.is_bound:
             if formset.gone and not formset.forms:
                 return self._start_over(request)
             # The list pairs rows with forms by position, and rows may have come, gone
@@ -187,6 +142,15 @@ class VersionedAdminMixin(Base):
             keys = [row.pk for row in edited]
             stored = {row.pk: row for row in page.root_queryset.filter(pk__in=keys)}
             page.result_list = [stored.get(row.pk, row) for row in edited]
+        displays = _level_displays(self.model, page.result_list)
+        # Inputs show the levels themselves, and links are found by the field's name.
+        kept = [
+            *(page.list_editable if formset else ()),
+            *(page.list_display_links or ()),
+        ]
+        for name in displays.keys() & set(page.list_display) - set(kept):
+            page.list_display = _replace(page.list_display, {name: displays[name]})
+            page.sortable_by = _replace(page.sortable_by, {name: displays[name]})
         return self._carrying_versions(response, page.result_list)
 
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -236,10 +200,12 @@ class VersionedAdminMixin(Base):
 
     def _lock_as_shown(self, request: HttpRequest, keys: Iterable[Any]) -> None:
         """Lock some rows, and raise a conflict if one is not as its page showed it."""
-        version, shown = version_field(self.model), _shown_versions(request)
+        version = version_field(self.model)
+        shown = _shown_versions(request)
         if not (version and shown):
             return
-        pk, using = self.model._meta.pk, router.db_for_write(self.model)
+        pk = self.model._meta.pk
+        using = router.db_for_write(self.model)
         seen = {pk.to_python(k): shown[str(k)] for k in keys if str(k) in shown}
         with writing(using, self.model._meta.label):
             rows: QuerySet[Any] = QuerySet(self.model, using=using)
@@ -259,9 +225,20 @@ class VersionedAdminMixin(Base):
         # If a form loses the race after its validation, a second run shows the conflict
         # on the form. An action may have sent mail, so it is never run twice.
         is_action = ACTION_CHECKBOX_NAME in request.POST and "_save" not in request.POST
+        has_counts = not is_action and any(name.endswith(KEY) for name in request.POST)
         for _try in range(1 if is_action else 2):
-            with suppress(VersionConflict, Insufficient), transaction.atomic(using):
-                return view(request, *args, **kwargs)
+            with (
+                suppress(VersionConflict, Insufficient),
+                transaction.atomic(using),
+                journal.edited_by(request.user.get_username()),
+            ):
+                if has_counts and not _record_page(request, using):
+                    self.message_user(request, _("Your changes were already saved."))
+                    return HttpResponseRedirect(request.get_full_path())
+                response = view(request, *args, **kwargs)
+                if has_counts and not _was_saved(response):
+                    UsedKey.objects.using(using).filter(id=_page_id(request)).delete()
+                return response
         return self._start_over(request)
 
     def _start_over(self, request: HttpRequest) -> HttpResponse:
@@ -273,8 +250,73 @@ class VersionedAdminMixin(Base):
         return HttpResponseRedirect(request.get_full_path())
 
 
+def _page_id(request: HttpRequest) -> str:
+    sent = json.dumps(sorted(request.POST.lists()))
+    return digest(request.path, sent, b"admin page").hex()
+
+
+def _record_page(request: HttpRequest, using: str) -> bool:
+    """Return False if this very page was saved before, as in a double click.
+
+    A second click waits here until the first has been committed.
+    """
+    try:
+        with transaction.atomic(using):
+            keys = UsedKey.objects.using(using)
+            keys.create(id=_page_id(request), fingerprint="", used=Clock())
+    except IntegrityError:
+        return False
+    return True
+
+
+def _level_displays(model: type[Model], rows: Iterable[Model]) -> dict[str, Any]:
+    """Return, for each counter's name, a display function to take its place.
+
+    The column alone would leave out what is reserved, even after that has expired.
+    """
+
+    def display_for(name: str, editor: Any) -> Any:
+        levels = SimpleLazyObject(lambda: editor.read(rows))
+
+        @admin.display(description=editor.field.verbose_name, ordering=name)
+        def display(row: Model) -> Any:
+            if row.pk in levels and levels[row.pk].has_reservations:
+                return str(levels[row.pk])
+            return getattr(row, name)
+
+        display.__name__ = name  # It names the column in the page's CSS.
+        return display
+
+    return {name: display_for(name, each) for name, each in editors_of(model).items()}
+
+
+def _show_levels(part: Any, model: type[Model], rows: Any, editable: bool) -> None:
+    """Put the levels in place of the read-only counts of a form or an inline."""
+    displays = {
+        name: display
+        for name, display in _level_displays(model, rows).items()
+        if name in part.readonly_fields or not editable
+    }
+    part.readonly_fields = [*part.readonly_fields, *displays.values()]
+    part.fieldsets = [
+        (title, {**options, "fields": _replace(options["fields"], displays)})
+        for title, options in part.fieldsets
+    ]
+
+
+def _replace(fields: Any, displays: dict[str, Any]) -> Any:
+    """Replace some names in a list of fields, which may have lines of several."""
+    if isinstance(fields, list | tuple):
+        return [_replace(each, displays) for each in fields]
+    return displays.get(fields, fields)
+
+
 def _context(response: Any) -> dict[str, Any]:
     return getattr(response, "context_data", None) or {}
+
+
+def _was_saved(response: Any) -> bool:
+    return response.status_code != 200 or "popup_response_data" in _context(response)
 
 
 def _shown_versions(request: HttpRequest) -> dict[str, Any]:

@@ -7,29 +7,26 @@ other packages have added.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
 
-from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.core.exceptions import ImproperlyConfigured
 from django.core.validators import MinValueValidator
 from django.db import models, transaction
 from django.db.models import F, Field, Model, Q, Value
 from django.db.models.expressions import Combinable
 from django.db.models.functions import Greatest, Round
-from django.utils.translation import gettext as _
 
 from django_distlock.compat import models as private
 from django_distlock.compat import packages
 from django_distlock.compat.models import notes
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import (
-    Insufficient,
     InsufficientFunds,
     InsufficientStock,
 )
-from django_distlock.forms import ADJUSTMENTS, as_count_field, check_compared
+from django_distlock.forms import ADJUSTMENTS
 from django_distlock.models.amounts import Amount, to_amount
 from django_distlock.models.counters.column import (
     NUMERIC,
@@ -40,6 +37,7 @@ from django_distlock.models.counters.column import (
     counters_of,
     is_unsigned,
 )
+from django_distlock.models.counters.edits import adapt_forms
 from django_distlock.models.fields import (
     WatchedVersionAttribute,
     counter_fields,
@@ -52,7 +50,6 @@ from django_distlock.models.rows import loaded
 from django_distlock.models.versions.save import (
     GuardedModel,
     Save,
-    adjust,
     database_for,
     deleting,
     saving,
@@ -339,27 +336,5 @@ class _FloorValidator(MinValueValidator):
 
 def _adapt_counter(field: Field[Any, Any]) -> None:
     """Make a counter's form field, and its deferred loading, follow its count."""
-
-    def check_form_data(row: Model, name: str, value: object) -> None:
-        check_compared(row, name, value)
-        if amount := notes(row).get(ADJUSTMENTS, {}).get(name):
-            _try_adjustment(row, field, amount)
-
-    private.hook_forms(field, as_count_field, check_form_data)
+    adapt_forms(field)
     private.after_batch_load(field, lambda row: loaded.remember_counts(row, [field]))
-
-
-def _try_adjustment(row: Model, field: Field[Any, Any], amount: Any) -> None:
-    """Make a change and roll it back, so that a form can say why it would fail."""
-    using = database_for(row)
-    try:
-        with transaction.atomic(using):
-            adjust(copy.copy(row), counters_of(type(row))[field], amount, using)
-            transaction.set_rollback(True, using)
-    except Insufficient as error:
-        problem = _("At most %(available)s can be removed.")
-        facts = {"available": error.available}
-        refusal = ValidationError(problem, "insufficient", facts)
-        raise ValidationError({field.name: refusal}) from None
-    except ValueError as error:
-        raise ValidationError({field.name: str(error)}) from None

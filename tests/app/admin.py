@@ -2,7 +2,8 @@ from django.contrib import admin
 from django.http import HttpResponse
 from django.template import engines
 
-from django_distlock.admin import VersionedAdminMixin
+from django_distlock.admin import VersionedAdminMixin, counter_links
+from tests.app.counter_models import Ware
 from tests.app.models import Item, Poster, Shelf
 
 
@@ -45,3 +46,8 @@ class ShelfAdmin(VersionedAdminMixin, admin.ModelAdmin):
 @admin.register(Poster)
 class PosterAdmin(VersionedAdminMixin, admin.ModelAdmin):
     pass
+
+
+@admin.register(Ware)
+class WareAdmin(VersionedAdminMixin, admin.ModelAdmin):
+    list_display = ["id", "stock", counter_links]

@@ -89,9 +89,11 @@ def test_a_customised_count_field_does_not_put_an_old_count_back(item):
     )
     pages = [inputs(form(instance=item)) for form in (Declared, chosen)]
     item.take_stock()
-    assert "CountFieldMixin" in str(
-        Declared(pages[0], instance=Item.objects.get()).errors
-    )
+    typed = Declared(pages[0] | {"stock": 9}, instance=Item.objects.get())
+    assert "CountFieldMixin" in str(typed.errors)
+    left_alone = Declared(pages[0], instance=Item.objects.get())
+    assert left_alone.is_valid()
+    assert left_alone.instance.stock == 4
     assert chosen(pages[1], instance=Item.objects.get()).save().stock == 4
 
 
@@ -367,7 +369,7 @@ def test_a_form_offers_to_add_an_amount_after_a_conflict():
     assert "balance-adjust" not in inputs(form)
     form = send(form, balance="9")
     assert inputs(form)["balance-adjust"] == ""
-    form = send(form, **{"balance-adjust": "4.25"})
+    form = send(form, balance="8", **{"balance-adjust": "4.25"})
     assert form.has_error("balance", "count_and_amount")
     row = send(form).save()
     row.save()  # It is added once.

@@ -34,11 +34,7 @@ from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
 from django_distlock.exceptions import CounterReserved
 from django_distlock.forms import ADJUSTMENTS
-from django_distlock.models.amounts import Amount, negate
 from django_distlock.models.counters import counters_of, journal
-from django_distlock.models.counters.changes import Kind
-from django_distlock.models.counters.column import CounterColumn
-from django_distlock.models.counters.writes import change_row
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
     LATE_VERSION,
@@ -343,8 +339,8 @@ class Save:
             loaded.remember_counts(instance, counters)
         if pending := dict(notes(instance).get(ADJUSTMENTS, ())):
             for field in counters:
-                if amount := pending.pop(field.name, None):
-                    adjust(instance, self.counters[field], amount, self.using)
+                if edit := pending.pop(field.name, None):
+                    edit.apply(instance, self.using)
             notes(instance)[ADJUSTMENTS] = pending
         if table is instance._meta.concrete_model:
             self._wrote_last_table()
@@ -426,13 +422,6 @@ class Save:
                 keys = loaded.keys_of(table, [instance])
                 journal.record_inserts(counter, self.using, keys)
         return inserted
-
-
-def adjust(instance: Model, counter: CounterColumn, amount: Amount, using: str) -> None:
-    """Add or remove what an editor has typed into a form."""
-    kind: Kind = "add" if amount > 0 else "take"
-    size = amount if amount > 0 else negate(amount)
-    change_row(instance, counter, kind, size, using=using, note="Adjusted")
 
 
 def _is_unset(instance: Model, field: Field[Any, Any]) -> bool:
