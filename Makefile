@@ -3,7 +3,7 @@ SHOP = .venv/bin/python example_project/manage.py
 TOX = tests/with-servers .venv-tox/bin/tox
 AT_LENGTH = --full -rP --show-capture=stdout $(ARGS)
 
-.PHONY: demo serve quick test faults soak bench docs
+.PHONY: demo serve quick test faults soak bench docs messages
 
 demo: .venv/ready
 	$(SHOP) migrate --verbosity 0
@@ -34,6 +34,10 @@ bench: .venv-tox/ready
 
 docs: .venv-tox/ready
 	$(TOX) run -e docs
+
+# The template of the message catalogue. It needs GNU gettext.
+messages: .venv/ready
+	cd django_distlock && ../.venv/bin/django-admin makemessages --all --keep-pot --no-location
 
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv
