@@ -1,16 +1,18 @@
-"""The wheel, as a newcomer would use it in a new project."""
+"""The package as a newcomer installs it, and uses it in a new project."""
 
+import inspect
 import os
 import shutil
 import subprocess
 import sys
-import zipfile
+import venv
 from pathlib import Path
 
 import pytest
 from django.conf import settings
 
 from tests.support.programs import python
+from tests.test_docs import blocks, use_README
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,32 +38,49 @@ class Locks:
 class One(Locks, TestCase): pass
 class Two(Locks, TransactionTestCase): pass
 """
+README_MODEL = """
+from django.db import models
+from django_distlock.models import StockMixin, VersionedMixin
+
+class Product(StockMixin, VersionedMixin):
+    price = models.IntegerField(default=0)
+"""
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
 @pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    source, target = (tmp_path_factory.mktemp(name) for name in ("source", "site"))
-    for name in "setup.cfg", "pyproject.toml", "README.rst", "LICENSE":
-        shutil.copy(ROOT / name, source)
-    shutil.copytree(ROOT / "django_distlock", source / "django_distlock")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", source], check=True)
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(target)
+def repository(tmp_path_factory):
+    """A clone, but with the changes that are not committed yet."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ".gitignore", "setup.cfg", "pyproject.toml", "README.rst", "LICENSE":
+        shutil.copy(ROOT / name, folder)
+    shutil.copytree(ROOT / "django_distlock", folder / "django_distlock")
+    git = ["git", "-C", folder, "-c", "user.name=Tests", "-c", "user.email="]
+    for command in "init -q", "add .", "commit -q --no-gpg-sign -m Everything":
+        subprocess.run([*git, *command.split()], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def installed(repository, tmp_path_factory):
+    """A folder with the wheel in it, for use with this environment's clients."""
+    wheels = tmp_path_factory.mktemp("wheels")
+    target = tmp_path_factory.mktemp("site")
+    subprocess.run([*PIP, "wheel", "--no-deps", "-w", wheels, repository], check=True)
+    (wheel,) = wheels.iterdir()
+    subprocess.run([*PIP, "install", "--no-deps", "-t", target, wheel], check=True)
     return target
 
 
-@pytest.fixture
-def project(installed, tmp_path):
-    env = os.environ | {"PYTHONPATH": str(installed)}
+def new_project(folder, python, path=""):
+    env = os.environ | {"PYTHONPATH": str(path)}
     del env["DJANGO_SETTINGS_MODULE"]
 
     def run(*args):
-        return subprocess.check_output(
-            [sys.executable, *args], cwd=tmp_path, env=env, text=True
-        )
+        return subprocess.check_output([python, *args], cwd=folder, env=env, text=True)
 
     def add_settings(text):
-        with (tmp_path / "new/settings.py").open("a") as file:
+        with (folder / "new/settings.py").open("a") as file:
             file.write(f"\n{text}\n")
 
     run("-m", "django", "startproject", "new", ".")
@@ -69,19 +88,54 @@ def project(installed, tmp_path):
     return run, add_settings
 
 
-def test_it_has_every_file(installed):
-    def files(root):
-        paths = (root / "django_distlock").rglob("*.*")
-        return {path.relative_to(root) for path in paths if path.suffix != ".pyc"}
+@pytest.fixture
+def project(installed, tmp_path):
+    return new_project(tmp_path, sys.executable, installed)
 
+
+def files(root):
+    paths = (root / "django_distlock").rglob("*.*")
+    return {path.relative_to(root) for path in paths if path.suffix != ".pyc"}
+
+
+def follow_the_readme(folder, run, add_settings):
+    """Return the folder that the new project has imported this package from."""
+    (folder / "shop").mkdir()
+    (folder / "shop/models.py").write_text(README_MODEL)
+    add_settings("INSTALLED_APPS += ['shop']")
+    run("manage.py", "migrate", "--run-syncdb")
+    arguments = ", ".join(inspect.signature(use_README).parameters)
+    script = [
+        "import django_distlock; from shop.models import Product",
+        "Product.objects.create(pk=7, stock=5)",
+        *blocks("README", "python"),
+        inspect.getsource(use_README),
+        f"use_README({arguments})",
+        RACE,
+        "print(django_distlock.__path__[0])",
+    ]
+    output = run("manage.py", "shell", "-v0", "-c", "\n".join(script))
+    excludes_another_process, package = output.splitlines()
+    assert excludes_another_process == "True"
+    return Path(package).parent
+
+
+def test_a_wheel_has_every_file_and_runs_the_readme(installed, project, tmp_path):
+    run, add_settings = project
+    assert follow_the_readme(tmp_path, run, add_settings) == installed
     assert files(installed) == files(ROOT)
-
-
-def test_it_locks_across_processes_with_one_line_of_settings(project):
-    run, _ = project
-    run("manage.py", "migrate")
     run("manage.py", "makemigrations", "--check")
-    assert run("manage.py", "shell", "-v0", "-c", RACE) == "True\n"
+
+
+def test_a_git_url_brings_all_that_the_readme_needs(repository, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    url = f"git+{repository.as_uri()}"
+    command = [*PIP, "--python", python, "install", "--no-compile", url]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": ""})
+    found = follow_the_readme(tmp_path, *new_project(tmp_path, python))
+    assert found.is_relative_to(tmp_path / "env")
+    assert files(found) == files(ROOT)
 
 
 @pytest.mark.stores("postgresql", "redis")
