@@ -45,6 +45,6 @@ messages: .venv/ready
 	touch $@
 
 .venv-tox/ready:
-	$(PYTHON) -m venv .venv-tox
+	tests/with-servers $(PYTHON) -m venv .venv-tox
 	.venv-tox/bin/pip install --quiet "tox>=4.21"
 	touch $@
