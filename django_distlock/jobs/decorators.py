@@ -26,8 +26,15 @@ from django.db import DEFAULT_DB_ALIAS, Error, router
 from django_distlock.exceptions import Deadlock, KeyReused, LockError, LockTimeout
 from django_distlock.jobs.modes import ASYNC, SYNC, Mode, run_sync
 from django_distlock.jobs.schedule import make_schedule
-from django_distlock.locks import atomic_lock, defining_site, lock
-from django_distlock.locks.arguments import canonical, clean_name, filler, placeholders
+from django_distlock.locks import Keywords, atomic_lock, defining_site, lock
+from django_distlock.locks.arguments import (
+    Timeout,
+    Unset,
+    canonical,
+    clean_name,
+    filler,
+    placeholders,
+)
 from django_distlock.utils import logger
 from django_distlock.utils.durations import Duration, to_period
 
@@ -43,7 +50,7 @@ TASK_CONTEXTS = {
     "django.tasks.base.TaskContext",
     "django_tasks.base.TaskContext",
 }
-_BACKENDS_TIMEOUT: Any = object()
+NO_RESULT = b"null"
 
 
 class Skippable(Protocol):
@@ -64,17 +71,15 @@ class JobCall:
     mode: Mode
     #: The function, with its arguments.
     function: functools.partial[Any]
-    #: The name, and then its spelling by release 0.2 if that differs.
-    names: list[str]
+    name: str
+    #: What its record is stored under, and then the name with its values as they were
+    #: given, if that differs. Release 0.2 stored under that spelling.
+    keys: list[str]
     template: str
     site: str
     had_lock: bool = False
     ran: bool = False
     result: Any = None
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
 
     async def run_if_free(self, run: Run, function: Callable[[], Any]) -> None:
         from django_distlock.jobs.runs import Start
@@ -83,7 +88,9 @@ class JobCall:
         block = block.filled({run.lock_name: self.template}, self.site)
         # On a side connection, the lock outlasts a rollback until that is recorded.
         block = block.on_side_connection().at_once()
-        self.had_lock = self.ran = succeeded = False
+        self.had_lock = False
+        self.ran = False
+        succeeded = False
         try:
             async with self.mode.holding(block) as held:
                 self.had_lock = True
@@ -108,15 +115,20 @@ def _wrap(function: Any, template: str, steps: Steps, **supplied: None) -> Any:
     ``supplied`` has the parameters that the steps fill, and the caller does not.
     """
     template = clean_name(template)
-    fillers = [filler([template], function, as_given=old) for old in (False, True)]
+    fill = filler([template], function)
+    fill_as_given = filler([template], function, as_given=True)
     site = defining_site(function)
 
     def call(mode: Mode, args: Any, kwargs: Any) -> JobCall:
-        names: dict[str, str] = {}
-        for fill in fillers:
-            names |= fill(*args, **kwargs, **supplied)
+        (name,) = fill(*args, **kwargs, **supplied)
+        (as_given,) = fill_as_given(*args, **kwargs, **supplied)
+        key = name
+        if "%" in template:
+            # One call's {at:%d} in TIME_ZONE may be another's in the zone it gave.
+            key += "\0TIME_ZONE"
+        keys = list(dict.fromkeys([key, as_given]))
         bound = functools.partial(function, *args, **kwargs)
-        return JobCall(mode, bound, list(names), template, site)
+        return JobCall(mode, bound, name, keys, template, site)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -174,7 +186,7 @@ def once(
     def prepare(call: JobCall) -> ScheduledRun | None:
         from django_distlock.jobs.runs import ScheduledRun
 
-        run = ScheduledRun(call.names, backend, schedule, retry_failed=retry_failed)
+        run = ScheduledRun(call.name, call.keys, backend, schedule, retry_failed)
         _refuse_enclosing_job(run)
         return run if run.may_be_due() else None
 
@@ -264,7 +276,10 @@ async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> 
     failure = None
 
     def after_commit(must_ask: bool) -> None:
-        if must_ask or run.rerun_is_due():
+        if run.tenant_has_changed():
+            if must_ask:  # A run now would work on another tenant's data.
+                run.in_background(run.request_rerun).result()
+        elif must_ask or run.rerun_is_due():
             if mode.is_async:
                 async_to_sync(_run_and_rerun)(call, run, must_ask)
             else:
@@ -307,15 +322,13 @@ def exactly_once(
     ttl: Duration | None = timedelta(days=30),
     using: str | None = None,
     backend: str = "default",
-    timeout: Duration | None = _BACKENDS_TIMEOUT,
+    timeout: Timeout = Unset.TIMEOUT,
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
     """Run a function once per name, in a transaction that also stores its result.
 
     A repeat returns that result, or raises ``KeyReused`` if its arguments differ.
     """
-    options: dict[str, Any] = {"backend": backend}
-    if timeout is not _BACKENDS_TIMEOUT:
-        options["timeout"] = timeout
+    options: Keywords = {"backend": backend, "timeout": timeout}
     atomic_lock(name, using=using or DEFAULT_DB_ALIAS, **options)  # It checks them.
     seconds = math.inf if ttl is None else to_period(ttl, "ttl")
 
@@ -340,28 +353,30 @@ def _stored_or_run(
     signature: inspect.Signature,
     ttl: float,
     chosen_database: str | None,
-    options: Any,
+    options: Keywords,
 ) -> bytes:
     """Return the call's result as JSON, having run the function if there was none."""
     from django_distlock.jobs import results, tenants
     from django_distlock.models.tables import StoredResponse
 
     fingerprints = [results.sha256(text) for text in _spell_arguments(signature, call)]
-    compared = {"fingerprint": fingerprints[0], "headers": json.dumps(fingerprints[1:])}
+    first, *more = fingerprints
+    row = {"status": 200, "fingerprint": first, "headers": json.dumps(more)}
     tenant = tenants.current_tenant()
     using = chosen_database or router.db_for_write(StoredResponse)
     others = [] if chosen_database else tenants.other_databases(StoredResponse, using)
-    keys = itertools.product(tenant.keys, call.names)
+    keys = itertools.product(tenant.keys, call.keys)
     ids = [results.sha256(json.dumps(["task", *key])) for key in keys]
     result, *elsewhere = (results.Result(db, ids, [""], ttl) for db in [using, *others])
 
     def stored() -> bytes | None:
         for place in result, *elsewhere:
-            if row := place.find():
-                if {row.fingerprint, *json.loads(row.headers)}.isdisjoint(fingerprints):
+            if found := place.find():
+                spellings = {found.fingerprint, *json.loads(found.headers)}
+                if spellings.isdisjoint(fingerprints):
                     message = f"{call.name!r} was already used with other arguments."
                     raise KeyReused(message, key=call.name)
-                return bytes(row.body or b"")
+                return bytes(found.body or b"")
         return None
 
     def refuse(alias: str) -> None:
@@ -371,31 +386,40 @@ def _stored_or_run(
             " make that write in transaction.on_commit()."
         )
 
+    def run() -> bytes:
+        with results.Writes(using, refuse).watching():
+            return _as_json(call.function(), f"The result of {call.name!r}").encode()
+
     block = atomic_lock(call.template, using=using, **options)
     try:
         with block.filled({tenant.lock_name(call.name): call.template}, call.site):
-            if body := stored():
+            # With one place to look, an INSERT is the look-up too. Most tasks return
+            # None, and so need no other statement.
+            if len(ids) == 1 and not others and result.insert(body=NO_RESULT, **row):
+                body = run()
+                if body != NO_RESULT or not result.is_ready_to_commit():
+                    result.update(body=body)
                 return body
-            with results.Writes(using, refuse).watching():
-                body = _as_json(
-                    call.function(), f"The result of {call.name!r}"
-                ).encode()
-                # A queue may turn Decimal("1.50") into "1.50", so each spelling counts.
-                for id in ids[: len(call.names)]:
-                    result.id = id
-                    result.add(status=200, body=body, **compared)
+            if earlier := stored():
+                return earlier
+            body = run()
+            # A queue may turn Decimal("1.50") into "1.50", so each spelling counts.
+            for id in ids[: len(call.keys)]:
+                result.id = id
+                result.add(body=body, **row)
             return body
     except results.AlreadyStored:
         # This run has been rolled back, in favour of one under another lock.
-        if body := stored():
-            return body
+        if earlier := stored():
+            return earlier
         raise
 
 
 def _spell_arguments(signature: inspect.Signature, call: JobCall) -> list[str]:
     """Return the arguments as JSON: as they were given, and as all equal ones are."""
     bound = signature.bind(*call.function.args, **call.function.keywords)
-    given, equal = {}, {}
+    given = {}
+    equal = {}
     for name, value in bound.arguments.items():
         kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__}
         if name in ("self", "cls") or kinds & TASK_CONTEXTS:

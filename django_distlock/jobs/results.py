@@ -37,6 +37,8 @@ LONGEST_TTL = 1e12
 PURGE_EVERY = 100
 PURGE_SECONDS = 60
 PURGE_BATCH = 500
+#: libpq's status of a transaction in which a statement has failed.
+IN_ERROR = 3
 
 
 class AlreadyStored(Exception):
@@ -67,6 +69,7 @@ class Result:
         self.id = ids[0]
         #: By id, the ``expires`` of each row that is in the way and no longer counts.
         self.expired: dict[str, int] = {}
+        self.inserted_at = -math.inf
 
     def find(self) -> StoredResponse | None:
         """Return the stored result, if there is one. Call this before ``add()``."""
@@ -87,10 +90,28 @@ class Result:
     def add(self, **columns: Any) -> None:
         if self.id in self.expired:
             self.table.delete(id=self.id, expires=self.expired.pop(self.id))
-        columns |= {"owner": self.owners[0], "expires": self.expires}
-        if not self.table.insert(self.id, columns):
+        if not self.insert(**columns):
             raise AlreadyStored
-        self._purge_if_due()
+
+    def insert(self, **columns: Any) -> bool:
+        """Return False if the id has a row, even one that has expired."""
+        columns |= {"owner": self.owners[0], "expires": self.expires}
+        if inserted := self.table.insert(self.id, columns):
+            self.inserted_at = monotonic()
+            self._purge_if_due()
+        return inserted
+
+    def is_ready_to_commit(self) -> bool:
+        """Return False if the work since ``insert()`` calls for an ``update()``.
+
+        That renews a ttl which the work has eaten into. And in a broken transaction it
+        raises, where the commit would roll back in silence.
+        """
+        connection = self.table.connection
+        is_broken = transaction.get_rollback(self.using)
+        if connection.vendor == "postgresql":  # Django is not told of raw SQL's errors.
+            is_broken |= connection.connection.info.transaction_status == IN_ERROR
+        return not is_broken and monotonic() - self.inserted_at < self.ttl / 1000
 
     def update(self, **columns: Any) -> bool:
         return self.table.update(columns | {"expires": self.expires}, id=self.id)

@@ -258,16 +258,16 @@ class ScheduledRun(Run):
 
     def __init__(
         self,
-        names: list[str],
+        name: str,
+        keys: list[str],
         backend: str,
         schedule: Schedule,
-        *,
         retry_failed: bool = False,
         force: bool = False,
     ) -> None:
-        """``names`` has the job's name, and then any earlier spelling of it."""
-        super().__init__(names[0], backend)
-        self.names = names
+        """``keys`` has what the job is stored under, and then any earlier spelling."""
+        super().__init__(name, backend)
+        self.keys = keys
         self.schedule = schedule
         self.retry_failed = retry_failed
         self.force = force
@@ -325,7 +325,7 @@ class ScheduledRun(Run):
         The two rows differ if an earlier release kept the job under another id.
         """
         tenant = self.tenant
-        ids = [id for name in self.names for id in self._ids(name)]
+        ids = [id for key in self.keys for id in self._ids(key)]
         found = self.table.read(ids)
         job = self._own_row(found.rows)
         others = list(found.rows.values())
@@ -348,7 +348,7 @@ class ScheduledRun(Run):
         ]
 
     def _own_row(self, stored: dict[str, Job]) -> Job:
-        plain, *own = self._ids(self.name)
+        plain, *own = self._ids(self.keys[0])
         for id in [*own, plain]:
             row = stored.get(id)
             if row and (row.tenant or "") in (self.tenant.key, self.tenant.name):
@@ -400,6 +400,9 @@ class UnscheduledRun(Run):
         """Return whether a request is open, with no run left that will see it."""
         found = self.table.read([self.id], with_reruns=True)
         return found.rerun_requested and not found.rows
+
+    def tenant_has_changed(self) -> bool:
+        return tenants.current_tenant().name != self.tenant.name
 
     def put_off(self, callback: Callable[[], object]) -> bool:
         """Leave a callback for after the commit, if the caller is in a transaction."""

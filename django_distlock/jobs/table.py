@@ -89,7 +89,8 @@ class Table(Generic[M]):
 
     def _values(self, columns: Columns) -> tuple[list[str], list[Any]]:
         """Return the SQL for each value, and the parameters that go with it."""
-        values, params = [], []
+        values = []
+        params = []
         for value in columns.values():
             if isinstance(value, FromNow):
                 values.append(f"{Clock.sql(self.connection)} + {value.offset:d}")

@@ -1,14 +1,17 @@
 import os
 import signal
 import threading
+import time
+from contextlib import suppress
 from datetime import date, datetime, timezone
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
-from django.db import connection, transaction
+from django.db import DatabaseError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +22,7 @@ from django_distlock import (
     exactly_once,
     held_locks,
     lock,
+    once,
     testing,
 )
 from django_distlock.models.tables import StoredResponse
@@ -126,15 +130,52 @@ def test_a_repeat_in_flight_waits_for_the_result(database):
 
 
 @pytest.mark.stores("postgresql", "mysql")
-def test_with_no_lock_between_them_one_of_two_commits(database, settings):
+@pytest.mark.parametrize("tenant", [None, "a"])
+def test_with_no_lock_between_them_one_of_two_commits(database, settings, tenant):
+    def insert_together(execute, sql, *args):
+        if sql.startswith("INSERT") and StoredResponse._meta.db_table in sql:
+            both.wait(30)
+        return execute(sql, *args)
+
+    def call(backend):
+        with connection.execute_wrapper(insert_together):
+            return refunds(backend=backend)(1)
+
     locmem = "django_distlock.backends.locmem.LocMemBackend"
     settings.DISTLOCK = {"other": {"BACKEND": locmem, "KEY_PREFIX": "other"}}
+    # A tenant's result is inserted after the work, and any other before it.
+    settings.DISTLOCK_TENANT = tenant and (lambda: tenant)
     both = threading.Barrier(2)
-    calls = [
-        in_thread(refunds(lambda: both.wait(30), backend=backend), 1)
-        for backend in ("default", "other")
-    ]
+    calls = [in_thread(call, backend) for backend in ("default", "other")]
     assert calls[0].result(30) == calls[1].result(30)
+    assert Tally.objects.count() == 1
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_task_that_swallows_a_fatal_error_does_not_pass_for_done(database, raw):
+    @exactly_once("task")
+    def task():
+        made = Tally.objects.create()
+        with suppress(DatabaseError):
+            if raw and database == "postgresql":
+                connection.cursor().execute("SELECT 1 / 0")
+            Tally.objects.create(pk=made.pk)
+
+    with pytest.raises(DatabaseError):
+        task()
+    assert not StoredResponse.objects.exists()
+
+
+@in_memory
+def test_the_ttl_counts_from_the_end_of_a_long_task(set_clock):
+    @exactly_once("task", ttl=1)
+    def task():
+        Tally.objects.create()
+        time.sleep(0.01)
+        set_clock(1e9 + 5)
+
+    set_clock(1e9)
+    task(), task()
     assert Tally.objects.count() == 1
 
 
@@ -149,14 +190,14 @@ def test_a_crash_leaves_neither_the_work_nor_a_result(store, database, spawn):
 
 
 @pytest.mark.stores("postgresql")
-def test_it_adds_two_statements_and_a_repeat_is_one(database):
-    nothing = exactly_once("task:{pk}")(lambda pk: pk)
-    nothing(0)
-    for expected in ["SELECT", "INSERT"], ["SELECT"]:
+def test_it_adds_at_most_two_statements(database):
+    echo = exactly_once("task:{pk}")(lambda pk: pk or None)
+    echo(-1)
+    for pk, expected in (0, "INSERT"), (1, "INSERT UPDATE"), (1, "INSERT SELECT"):
         with CaptureQueriesContext(connection) as queries:
-            nothing(1)
+            echo(pk)
         verbs = [query["sql"].split()[0] for query in queries]
-        assert verbs == ["BEGIN", *expected, "COMMIT"]
+        assert verbs == ["BEGIN", *expected.split(), "COMMIT"]
 
 
 @pytest.mark.stores("postgresql")
@@ -236,6 +277,25 @@ def test_a_day_in_a_name_is_the_projects_own(settings):
 
 def test_a_test_can_move_the_clock_past_a_ttl(database):
     first = refunds()(1)
-    for time, same in ("29d", True), ("31d", False):
-        with testing.advance(time):
+    for days, same in ("29d", True), ("31d", False):
+        with testing.advance(days):
             assert (refunds()(1) == first) == same
+
+
+@in_memory
+@pytest.mark.parametrize("zone", ["America/Chicago", "Pacific/Auckland"])
+@pytest.mark.parametrize("hour", [2, 22])
+@pytest.mark.parametrize("decorator", [exactly_once, partial(once, per="30d")])
+def test_a_day_in_the_callers_zone_is_not_taken_for_the_projects(
+    settings, zone, hour, decorator
+):
+    settings.TIME_ZONE = zone
+    runs = []
+    report = decorator("report:{at:%Y-%m-%d}")(lambda at: runs.append(at))
+    days = [NOON.replace(day=day, hour=hour) for day in (2, 3, 4)]
+    for at in days:
+        report(at)
+    assert runs == days
+    for at in days:
+        report(at.astimezone(ZoneInfo("Asia/Tokyo")))
+    assert runs == days

@@ -14,14 +14,14 @@ CALLS = {
     "once, due": (once("often", per=1e-6), 5),
     "once, not due": (once("seldom", per="1d"), 1),
     "cron, not due": (once("cron", cron="@yearly"), 1),
-    "exactly_once": (exactly_once("task:{key}"), 5),
+    "exactly_once": (exactly_once("task:{key}"), 4),
 }
 
 
 @pytest.mark.parametrize("kind", CALLS)
 def test_round_trips(store, database, kind):
     decorator, most = CALLS[kind]
-    function, keys = decorator(lambda key: key), itertools.count()
+    function, keys = decorator(lambda key: None), itertools.count()
 
     def round_trips():
         before = proxy.requests

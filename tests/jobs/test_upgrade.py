@@ -51,6 +51,8 @@ def calls(answer):
         "per": lambda: decorated("once", "job", per="1h"),
         "per, filled": lambda: decorated("once", "job:{at}:{amount}", per="1h"),
         "cron": lambda: decorated("once", "yearly", cron="@yearly"),
+        "per, by day": lambda: decorated("once", "job:{at:%Y-%m-%d %H}", per="1h"),
+        "task, by day": lambda: decorated("exactly_once", "task:{at:%Y-%m-%d %H}"),
         "task": lambda: decorated("exactly_once", "task"),
         "task, filled": lambda: decorated("exactly_once", "task:{at}:{amount}"),
     }
@@ -80,10 +82,10 @@ def test_release_0_1(database):
 
 def test_release_0_2(database):
     store_by(RELEASE_0_2, names := list(calls("")))
-    assert answers(names) == ["old", "old", None, None, None, "old", "old"]
+    assert answers(names) == ["old", "old", *[None] * 4, *["old"] * 3]
     with testing.advance("367d"):  # Its cron job is not new, and so may be late.
-        assert answers(names) == ["new"] * 7
-    assert Job.objects.count() == 4
+        assert answers(names) == ["new"] * 9
+    assert Job.objects.count() == 6
 
 
 #: A project whose router sends its own models to the database of the context.

@@ -5,10 +5,10 @@ from contextvars import ContextVar
 import pytest
 from django.contrib.auth.models import User
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import connections, transaction
 from django.http import HttpResponse
 
-from django_distlock import exactly_once, held_locks, lock, no_overlap, once
+from django_distlock import exactly_once, held_locks, lock, no_overlap, once, testing
 from django_distlock.decorators import idempotent
 from django_distlock.models.tables import Job, Rerun, StoredResponse
 from tests.app.models import Entry
@@ -132,3 +132,19 @@ def test_fixed_routing_is_no_tenant_and_a_plain_lock_keeps_a_job_out(
     with lock("job").acquire():
         assert job() is None
     assert job() == "job"
+
+
+@pytest.mark.parametrize("commits_for", ["a", "b"])
+def test_a_rerun_that_waits_for_a_commit_never_runs_for_another_tenant(
+    database, settings, commits_for
+):
+    def request_in_a_transaction():
+        with transaction.atomic(), testing.busy("a/sync"):
+            within("a", sync)
+
+    settings.DISTLOCK_TENANT = current
+    runs = []
+    sync = no_overlap("sync")(lambda: runs.append(current()))
+    within(commits_for, request_in_a_transaction)
+    left = Rerun.objects.count()
+    assert (runs, left) == {"a": (["a"], 0), "b": ([], 1)}[commits_for]

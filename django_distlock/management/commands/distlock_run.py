@@ -108,6 +108,7 @@ class Command(LockCommand):
             raise CommandError(printable(error), returncode=EX_USAGE) from None
         (name,) = block.names
         run = ScheduledRun(
+            name,
             [name],
             backend,
             schedule,
