@@ -9,11 +9,12 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import models, router, transaction
 from django.db.models import Q, QuerySet
+from django.db.models.base import ModelBase
 
 from django_distlock.compat import querysets as private
 from django_distlock.compat.caches import fresh_reads
@@ -305,9 +306,34 @@ if TYPE_CHECKING:
         def order_by(self, *fields: Any) -> LockingQuerySet[M]: ...
         def select_related(self, *fields: Any) -> LockingQuerySet[M]: ...
         def using(self, alias: str | None) -> LockingQuerySet[M]: ...
+        def annotate(self, *args: Any, **kwargs: Any) -> LockingQuerySet[M]: ...
+        def prefetch_related(self, *lookups: Any) -> LockingQuerySet[M]: ...
+        def select_for_update(
+            self, *args: Any, **kwargs: Any
+        ) -> LockingQuerySet[M]: ...
+        def only(self, *fields: Any) -> LockingQuerySet[M]: ...
+        def defer(self, *fields: Any) -> LockingQuerySet[M]: ...
+
+    class Objects:
+        """How pyright sees ``objects``, on a model that declares none."""
+
+        def __get__(self, row: None, model: type[M]) -> LockingManager[M]: ...
 
 else:
     _Manager = models.Manager.from_queryset(LockingQuerySet)
+
+# mypy takes this for true. It would not let a model replace an attribute of the mixin's
+# with a manager of its own, so it learns of ``objects`` as it does in django-stubs.
+MYPY = False
+if MYPY:
+
+    class LockingModelBase(ModelBase):
+        def __getattr__(  # type: ignore[misc]
+            cls: type[M], name: Literal["objects"]
+        ) -> LockingManager[M]: ...
+
+else:
+    from django.db.models.base import ModelBase as LockingModelBase  # noqa: F401
 
 
 class LockingManager(_Manager[M]):
@@ -325,13 +351,13 @@ class LockingManager(_Manager[M]):
         if has_bulk_add(cls):
             cls.add = _raising_versions(cls.add)  # type: ignore[attr-defined]
 
-    def get_queryset(self) -> Any:
-        rows = super().get_queryset()
+    def get_queryset(self) -> LockingQuerySet[M]:
+        rows: Any = super().get_queryset()
         # A related manager is made without the default one's arguments.
         usual = self.model._default_manager if hasattr(self, "instance") else self
         if strategy := getattr(usual, "strategy", None):
             private.query_notes(rows)[STRATEGY] = strategy
-        return rows
+        return rows  # type: ignore[no-any-return]
 
 
 def _raising_versions(add: Callable[..., None]) -> Callable[..., None]:

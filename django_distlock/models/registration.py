@@ -220,6 +220,9 @@ def _with_locking(manager: models.Manager[Any]) -> models.Manager[Any]:
     if own is models.Manager:
         return private.copy_as(LockingManager, manager)
     bases: list[type] = [_ExtendedManager, own]
+    if own.__module__ == models.Manager.__module__:
+        # from_queryset() made it, and mypy's plugin finds those by their first base.
+        bases[0] = private.combine(_ExtendedManager, named_after=own.__bases__[0])
     if not isinstance(manager, LockingManager):
         bases.append(LockingManager)
     extended = private.combine(*bases, named_after=own)
