@@ -143,8 +143,8 @@ class ViewExtension(OpenApiViewExtension):  # type: ignore[no-untyped-call]
 
         def set_schema(view: Any, schema: Any) -> None:
             if isinstance(schema, AutoSchema) and not isinstance(schema, _Schema):
-                both = combine(_Schema, type(schema), named_after=type(schema))
-                schema = copy_as(both, schema)
+                own = schema.__class__  # Not type(), since it may be a weak proxy.
+                schema = copy_as(combine(_Schema, own, named_after=own), schema)
                 schema.callback_key = callback_key
                 schema.view = view
             view.distlock_schema = schema
