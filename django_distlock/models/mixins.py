@@ -38,13 +38,16 @@ from django_distlock.models.counters.column import (
 )
 from django_distlock.models.counters.writes import change_row, change_rows, reserve
 from django_distlock.models.fields import VersionField
-from django_distlock.models.querysets import LockingManager
 from django_distlock.models.rows.loaded import is_expression
 from django_distlock.models.tables.counters import JournalEntry, has_reservations
 from django_distlock.models.versions.save import GuardedModel, database_for
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
+
+    from django_distlock.models.querysets import HasObjects
+else:
+    HasObjects = object
 
 #: Rows, or their primary keys, each with an amount.
 Basket = Mapping[Any, AmountLike]
@@ -83,15 +86,12 @@ def _holders(counter: CounterColumn, row: models.Model) -> models.QuerySet[Reser
     return holders.filter(pk__in=shares.values("reservation"))
 
 
-class VersionedMixin(GuardedModel):
+class VersionedMixin(GuardedModel, HasObjects):
     """A ``version`` that makes a stale ``save()`` or ``delete()`` raise."""
 
     version = VersionField(_("version"))
 
-    if TYPE_CHECKING:
-        # Not a real manager, which would hide those that the model gets elsewhere.
-        objects: ClassVar[LockingManager[Self]]
-    else:
+    if not TYPE_CHECKING:
 
         class Meta:
             abstract = True

@@ -69,7 +69,12 @@ class _Block:
         """Python looks for it before it calls ``__aenter__``."""
 
 
-class LockingQuerySet(models.QuerySet[M]):
+# By this name, mypy's Django plugin adds no ``as_manager()`` to our class. It would
+# report those that it adds to subclasses as wrong overrides.
+_QuerySet = QuerySet
+
+
+class LockingQuerySet(_QuerySet[M]):
     """Locks rows, and keeps a ``VersionField`` true through bulk changes."""
 
     def locked(
@@ -314,26 +319,29 @@ if TYPE_CHECKING:
         def only(self, *fields: Any) -> LockingQuerySet[M]: ...
         def defer(self, *fields: Any) -> LockingQuerySet[M]: ...
 
-    class Objects:
-        """How pyright sees ``objects``, on a model that declares none."""
+    # A declared ``objects`` would forbid a model to have a manager of its own. Each
+    # checker has one way to know of it otherwise. mypy takes ``MYPY`` for true.
+    MYPY = False
 
+    class _Objects:
         def __get__(self, row: None, model: type[M]) -> LockingManager[M]: ...
 
-else:
-    _Manager = models.Manager.from_queryset(LockingQuerySet)
-
-# mypy takes this for true. It would not let a model replace an attribute of the mixin's
-# with a manager of its own, so it learns of ``objects`` as it does in django-stubs.
-MYPY = False
-if MYPY:
-
-    class LockingModelBase(ModelBase):
+    class _WithObjects(ModelBase):
         def __getattr__(  # type: ignore[misc]
             cls: type[M], name: Literal["objects"]
         ) -> LockingManager[M]: ...
 
+    if MYPY:  # noqa: SIM108
+        _Metaclass = _WithObjects
+    else:
+        _Metaclass = ModelBase
+
+    class HasObjects(metaclass=_Metaclass):
+        if not MYPY:
+            objects = _Objects()
+
 else:
-    from django.db.models.base import ModelBase as LockingModelBase  # noqa: F401
+    _Manager = models.Manager.from_queryset(LockingQuerySet)
 
 
 class LockingManager(_Manager[M]):

@@ -46,6 +46,19 @@ class Article(VersionedMixin):
     objects: ClassVar[Published] = Published()
 
 
+class Note(VersionedMixin):
+    objects = models.Manager["Note"]()
+
+
+class Drafts(models.QuerySet["Draft"]):
+    def mine(self) -> "Drafts":
+        return self.all()
+
+
+class Draft(VersionedMixin):
+    objects = Drafts.as_manager()
+
+
 class Orders(LockingManager["Order"]):
     def unpaid(self) -> "LockingQuerySet[Order]":
         return self.get_queryset().filter(paid=False)
@@ -69,6 +82,10 @@ class Seat(models.Model):
     revision = VersionField()
 
     objects = Seats.as_manager()
+
+
+class Row(models.Model):
+    objects = LockingManager["Row"]()
 
 
 class TreeBase(ModelBase):

@@ -12,7 +12,17 @@ from django_distlock.contrib.rest_framework import (
     VersionedViewMixin,
 )
 from django_distlock.models import AvailableStock, JournalEntry, Reservation
-from tests.typing.models import Article, Order, Page, Product, Seat, Ticket, Wallet
+from tests.typing.models import (
+    Article,
+    Draft,
+    Order,
+    Page,
+    Product,
+    Row,
+    Seat,
+    Ticket,
+    Wallet,
+)
 
 
 def rename(product: Product) -> None:
@@ -30,8 +40,11 @@ async def edit() -> None:
     assert_type(Article.objects.recent().get(), Article)
     with Order.objects.unpaid().locked_all(timeout="5s") as orders:
         assert_type(orders, list[Order])
-    with Seat.objects.all().free().locked() as seat:  # pyright: ignore[reportAttributeAccessIssue]
-        print(seat)
+    with Seat.objects.all().free().locked() as seat:
+        assert_type(seat, Seat)
+    assert_type(Draft.objects.all().mine().get(), Draft)
+    with Row.objects.locked() as row:
+        assert_type(row, Row)
     assert_type(Page.objects.get(), Page)
     with Ticket.objects.locked(pk=1) as ticket:
         assert_type(ticket, Ticket)
