@@ -18,6 +18,7 @@ def main() -> None:
         rows,
         shop,
         uncontended,
+        versions,
         web,
     )
 
@@ -34,6 +35,8 @@ def main() -> None:
             uncontended.bystanders,
             rows.hot_row,
             rows.interfaces,
+            versions.versioned_rows,
+            versions.versioned_batches,
             web.web_checkouts,
             shop.checkouts,
             shop.transfers,
