@@ -115,8 +115,8 @@ def _render(call: ViewCall, block: lock, response: Any) -> Any:
                 stack.enter_context(block)
             return response.render()
 
-    if not private.is_replaced(response, "render"):
-        private.replace_method(response, "render", render_locked)
+    if "render" not in response.__dict__:  # A decorator further in may have set it.
+        response.render = render_locked
     return response
 
 

@@ -118,16 +118,6 @@ def loaded_session_data(session: Any) -> dict[str, Any] | None:
     return data
 
 
-def replace_method(instance: object, name: str, method: Callable[..., Any]) -> None:
-    """Override a method on one object, which lasts no longer than its request."""
-    getattr(instance, name)  # It must be there to be overridden.
-    setattr(instance, name, method)
-
-
-def is_replaced(instance: object, name: str) -> bool:
-    return name in instance.__dict__
-
-
 def queued_messages(request: Any) -> list[Any]:
     """Return the messages that this request has added, without using them up."""
     storage = getattr(request, "_messages", None)

@@ -3,7 +3,7 @@
 ``decorators`` has the public names, and ``modes`` lets each serve sync and async code.
 
 ``@once``, ``@no_overlap`` and ``distlock_run`` start and end a run through ``runs``.
-That asks ``schedule`` whether one is due, and ``rows`` whether the last is still alive.
+That asks ``schedule`` whether one is due, and ``runners`` whether the last is alive.
 
 ``@exactly_once`` stores its results with ``results``, and so does ``@idempotent`` in
 the layer above. ``table`` has the SQL of both kinds, and ``tenants`` keeps each

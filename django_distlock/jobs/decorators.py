@@ -191,13 +191,16 @@ def once(
         return run if run.may_be_due() else None
 
     async def steps(call: JobCall) -> Any:
-        if not (run := await call.mode.call(prepare, call)):
+        run = await call.mode.call(prepare, call)
+        if run is None:
             return None
 
-        def with_tick() -> Any:
-            return call.function(tick=schedule.tick(run.anchor))
+        def job() -> Any:
+            if pass_tick:
+                return call.function(tick=schedule.tick(run.anchor))
+            return call.function()
 
-        await call.run_if_free(run, with_tick if pass_tick else call.function)
+        await call.run_if_free(run, job)
         return call.result
 
     def decorate(job: Any) -> Any:
@@ -285,6 +288,13 @@ async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> 
             else:
                 run_sync(_run_and_rerun(call, run, must_ask))
 
+    def must_run_again() -> bool:
+        if run.rerun_is_due():
+            return True
+        # A transaction keeps the lock until it commits, so more may ask until then.
+        run.put_off(lambda: after_commit(False))
+        return False
+
     while True:
         try:
             await call.run_if_free(run, call.function)
@@ -299,21 +309,18 @@ async def _run_and_rerun(call: JobCall, run: UnscheduledRun, must_ask: bool) -> 
             if await mode.call(run.put_off, lambda: after_commit(True)):
                 return None
             await mode.call(run.request_rerun)
-            must_ask = False
-            continue
+        else:
+            try:
+                if not (call.had_lock and await mode.call(must_run_again)):
+                    break
+            except (Error, LockError):
+                if failure is None:
+                    raise
+                break  # The function's error is the cause.
         must_ask = False
-        try:
-            if call.had_lock and await mode.call(run.rerun_is_due):
-                continue
-        except (Error, LockError):
-            if failure is None:  # Otherwise the function's error is the cause.
-                raise
-        if call.had_lock:
-            # A transaction keeps the lock until it commits, so more may ask until then.
-            await mode.call(run.put_off, lambda: after_commit(False))
-        if failure:
-            raise failure
-        return call.result
+    if failure:
+        raise failure
+    return call.result
 
 
 def exactly_once(

@@ -29,7 +29,7 @@ from django_distlock.db.transactions import transaction_of
 from django_distlock.exceptions import LockError, StaleSnapshot
 from django_distlock.jobs import tenants
 from django_distlock.jobs.modes import Mode
-from django_distlock.jobs.rows import Runner, is_alive
+from django_distlock.jobs.runners import Runner, is_alive
 from django_distlock.jobs.schedule import SECOND, Decision, Schedule
 from django_distlock.jobs.table import Columns, FromNow, Table
 from django_distlock.locks import Held, get_backend

@@ -71,12 +71,16 @@ def current_tenant(*more_models: type[Model]) -> Tenant:
         return Tenant(schema, [schema])
     if not _has_routing():
         return Tenant("", [""], declared)
-    models: list[type[Model]] = [Job, StoredResponse, *more_models]
-    for model in [] if declared else models:
+    if not declared:
+        _refuse_routing_by_context(Job, StoredResponse, *more_models)
+    return Tenant("", ["", *connections], declared)
+
+
+def _refuse_routing_by_context(*models: type[Model]) -> None:
+    for model in models:
         if _route(model) != _usual_routes().get(model, DEFAULT_DB_ALIAS):
             problem = f"A router picks the database of {model._meta.label} by context."
             raise ImproperlyConfigured(UNDECLARED.format(problem))
-    return Tenant("", ["", *connections], declared)
 
 
 def _ask(setting: Any) -> str:
@@ -180,7 +184,9 @@ def _routes_without_tenants() -> bool:
 
 
 def _routed_database() -> str:
-    for model, usual in _usual_routes().items() if _has_routing() else ():
+    if not _has_routing():
+        return ""
+    for model, usual in _usual_routes().items():
         if (alias := _route(model)) and alias != usual:
             return alias
     return ""

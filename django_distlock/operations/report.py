@@ -18,7 +18,7 @@ from django.utils.translation import gettext as _
 
 from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable
-from django_distlock.jobs.rows import is_alive
+from django_distlock.jobs.runners import is_alive
 from django_distlock.jobs.schedule import SECOND, next_due
 from django_distlock.locks import find_cycles, get_backend, list_records
 from django_distlock.models.tables import Clock, Job

@@ -109,9 +109,11 @@ async def respond(policy: Policy, call: ViewCall) -> Any:
 async def _answer(attempt: Attempt) -> Any:
     """Run the view if the key's lock is free. Only a form waits for it."""
     call = attempt.call
-    # With atomic=False, the view is to run outside the request's transactions.
-    kept = attempt.blocks if attempt.atomic else []
-    ended = [] if attempt.atomic else attempt.blocks
+    kept = attempt.blocks
+    ended = []
+    if not attempt.atomic:  # The view is to run outside the request's transactions.
+        ended = attempt.blocks
+        kept = []
     steps = partial(_run_in_one_transaction, attempt)
     if not attempt.atomic or _must_record_first(attempt):
         steps = partial(_run_after_record, attempt)
@@ -165,9 +167,8 @@ async def _run_after_record(attempt: Attempt) -> Any:
     """Look up and record the start first, outside any transaction of the view's."""
     mode = attempt.call.mode
     async with mode.holding(_lock(attempt, atomic=False)) as held:
-        if earlier := await mode.call(
-            _look_up, attempt, not attempt.policy.allow_retry
-        ):
+        record_start = not attempt.policy.allow_retry
+        if earlier := await mode.call(_look_up, attempt, record_start):
             return earlier
         try:
             with _lock(attempt, atomic=True) if attempt.atomic else nullcontext():
@@ -182,13 +183,11 @@ async def _run_after_record(attempt: Attempt) -> Any:
 
 
 def _lock(attempt: Attempt, *, atomic: bool) -> Any:
-    options: dict[str, Any] = {"backend": attempt.policy.backend}
-    if attempt.waited:
-        usual = get_backend(attempt.policy.backend).config.timeout
-        options["timeout"] = min(usual, DOUBLE_CLICK_WAIT)
+    backend = attempt.policy.backend
+    timeout = min(get_backend(backend).config.timeout, DOUBLE_CLICK_WAIT)
     kind = partial(atomic_lock, using=attempt.using) if atomic else lock
-    names = {attempt.identity.lock_name: TEMPLATE}
-    block = kind(TEMPLATE, **options).filled(names, attempt.call.site)
+    block = kind(TEMPLATE, backend=backend, timeout=timeout)
+    block = block.filled({attempt.identity.lock_name: TEMPLATE}, attempt.call.site)
     return block if attempt.waited else block.at_once()
 
 

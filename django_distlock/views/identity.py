@@ -119,7 +119,9 @@ class Identity:
         owners = [owner for owner in self.owners if owner is not None]
         owned = [sha256(f"{id}:{owner}") for id in plain for owner in owners]
         # Release 0.2 gave the plain id to whichever owner came first.
-        ids = owned + plain if self.owners[0] else plain + owned
+        ids = plain + owned
+        if self.owners[0]:
+            ids = owned + plain
         return Result(policy.using, ids, self.owners, policy.ttl)
 
 
@@ -173,16 +175,16 @@ class Caller:
 
 def _caller(policy: Policy, call: ViewCall) -> Caller:
     scope = _ask(call, policy.scope) if callable(policy.scope) else policy.scope
-    caller = Caller(
-        _login(call), getattr(scope, "pk", scope)
-    )  # AnonymousUser has none.
-    has_scope = caller.scope not in (None, "")
+    scope = getattr(scope, "pk", scope)  # AnonymousUser's is None.
+    caller = Caller(_login(call), scope)
+    has_scope = scope not in (None, "")
     own_scope = has_scope and callable(policy.scope)
     if (auth := _authenticated(call, caller)) is not None:
         caller.client = _client(auth)
         if call.in_ninja and auth is not True:
-            by_text = not isinstance(auth, Mapping) and _id_of(auth) is None
-            caller.former_client = digest(auth) if by_text else caller.client
+            caller.former_client = caller.client
+            if not isinstance(auth, Mapping) and _id_of(auth) is None:
+                caller.former_client = digest(auth)
         if not (caller.client or own_scope or caller.login):
             logger.error(UNKNOWN_CLIENT, call.http.path, type(auth).__name__)
             has_scope = False  # A fixed one is the same for all callers.
@@ -204,7 +206,9 @@ def _owners(call: ViewCall, caller: Caller) -> tuple[list[Any], list[Any]]:
     def owners(client: str) -> list[Any]:
         return ["/".join(filter(None, [key, client])) for key in tenant.keys]
 
-    sure = owners(caller.client) if tenant.declared else owners(caller.client)[:1]
+    sure = owners(caller.client)
+    if not tenant.declared:  # The other keys may have stood for other tenants.
+        sure = sure[:1]
     # Release 0.1 stored no owner, which is enough where there can be only one.
     if not (sure[0] or tenants.has_schemas()):
         sure.append(None)

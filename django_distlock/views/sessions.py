@@ -67,9 +67,10 @@ class LockedSession:
     @property
     def needs_saving(self) -> bool:
         session = self.session
-        if session is None or session.is_empty():
+        if session is None:
             return False
-        return bool(session.modified or settings.SESSION_SAVE_EVERY_REQUEST)
+        is_due = session.modified or settings.SESSION_SAVE_EVERY_REQUEST
+        return is_due and not session.is_empty()
 
     def reload(self) -> None:
         """Take over what was saved since the session was loaded."""
@@ -95,15 +96,14 @@ class LockedSession:
             return
         # If the session was deleted, the middleware will meet that too, and say so.
         with suppress(UpdateError):
-            # A decorator further in may have saved it, and taken over later saves.
-            if session.modified and not private.is_replaced(session, "save"):
+            if session.modified and not self._saves_are_deferred():
                 self._stamp(self._changes())
             session.save()
             self.stored = copy.deepcopy(self.data)
 
     def defer_later_saves(self, *, view_ran: bool) -> None:
         """Keep the middleware's save from undoing the work of the next holder."""
-        if self.data is None or private.is_replaced(self.session, "save"):
+        if self.data is None or self._saves_are_deferred():
             return
         if self.stored is None and not self.session.modified:
             self.stored = copy.deepcopy(self.data)
@@ -125,7 +125,11 @@ class LockedSession:
                 except LockError as error:
                     logger.warning("A late change to a session was dropped. %s", error)
 
-        private.replace_method(self.session, "save", save_changes)
+        self.session.save = save_changes
+
+    def _saves_are_deferred(self) -> bool:
+        """Return whether a decorator further in has taken over later saves."""
+        return "save" in self.session.__dict__
 
     def _merge(self, changes: set[str]) -> None:
         data = self.data or {}

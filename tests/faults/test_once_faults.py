@@ -14,7 +14,7 @@ from django.test import RequestFactory
 
 from django_distlock import LockError, exactly_once, no_overlap, once
 from django_distlock.decorators import idempotent
-from django_distlock.jobs import rows
+from django_distlock.jobs import runners
 from django_distlock.jobs.runs import Run
 from django_distlock.models.tables import Job, Rerun, StoredResponse
 from django_distlock.views import attempts
@@ -206,7 +206,7 @@ def found_under(fault, workload, store, spawn, folder, lease=60):
 def test_jobs_on_several_machines_do_not_overlap(store, spawn, tmp_path):
     class Apart(JobWorker):
         def run(self, seconds):
-            rows.this_machine = lambda: None
+            runners.this_machine = lambda: None
             super().run(seconds)
 
     assert not found_under("flush kill_holder", Apart, store, spawn, tmp_path, LEASE)

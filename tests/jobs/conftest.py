@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 from django_distlock.db.raw import NOW
-from django_distlock.jobs import rows
+from django_distlock.jobs import runners
 
 
 @pytest.fixture
@@ -22,5 +22,5 @@ def set_clock(monkeypatch):
 def here(request, monkeypatch):
     """Run once where this process can see the others, and once where it cannot."""
     if request.param == "another machine":
-        monkeypatch.setattr(rows, "this_machine", lambda: "elsewhere")
+        monkeypatch.setattr(runners, "this_machine", lambda: "elsewhere")
     return request.param == "this machine"

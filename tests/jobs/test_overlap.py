@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.db import OperationalError, connection, transaction
 
 from django_distlock import BackendUnavailable, LockLost, no_overlap, once, testing
-from django_distlock.jobs import rows
+from django_distlock.jobs import runners
 from django_distlock.jobs.runs import UnscheduledRun
 from django_distlock.models.tables import Job, Rerun
 from tests.app.models import Tally
@@ -137,7 +137,7 @@ def test_a_frozen_run_elsewhere_is_alive_while_it_is_connected(
     first.result()
     first.freeze()
     store.forget_locks()
-    monkeypatch.setattr(rows, "this_machine", lambda: "elsewhere")
+    monkeypatch.setattr(runners, "this_machine", lambda: "elsewhere")
     job = KINDS[kind]()(lambda: "ran")
     assert job() is None
     assert Job.objects.get().doubted  # It had the lock, and got no answer.

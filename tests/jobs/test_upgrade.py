@@ -114,6 +114,7 @@ def test_the_tenants_of_release_0_2(database, settings, monkeypatch, contexts):
 
     with pytest.raises(ImproperlyConfigured, match="DISTLOCK_TENANT"):
         answers(["per"])
+    assert answers(["post"]) != ["other"]  # That may be another tenant's reply.
     for prefix in "", "customer-":
         settings.DISTLOCK_TENANT = lambda prefix=prefix: prefix + project["context"]
         for project["context"] in contexts:

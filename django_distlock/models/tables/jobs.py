@@ -52,7 +52,7 @@ class Job(models.Model):
     cron = models.TextField(null=True)
     #: Whose row it is, as ``jobs.tenants.Tenant.key``.
     tenant = models.TextField(null=True)
-    #: ``jobs.rows.Runner`` as JSON.
+    #: ``jobs.runners.Runner`` as JSON.
     runner = models.TextField(null=True)
     #: When another caller found the run without its lock. A live run clears it.
     doubted = models.BigIntegerField(null=True)

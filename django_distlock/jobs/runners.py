@@ -7,14 +7,13 @@ its connection is still open, which is so even while the process is frozen.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import os
 import secrets
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from django.db import connections, transaction
@@ -64,9 +63,9 @@ class Runner:
     def begin(cls, pid: int, silence: float, connection: BaseDatabaseWrapper) -> Runner:
         """Describe a new run, whose work lasts no longer than process ``pid``."""
         runner = cls(this_machine(), pid, None, silence, token=secrets.randbits(63))
-        own = pid == identity().pid
         if runner.machine:
-            runner.birth = _own_birth(pid) if own else _birth(pid)
+            runner.birth = _birth(pid)
+        own = pid == identity().pid
         # In a transaction, nobody else can see the run's record anyway.
         if own and connection.vendor == "postgresql" and connection.get_autocommit():
             session = _server_pid(connection)
@@ -85,7 +84,9 @@ class Runner:
         unless the run's record then gets through on another.
         """
         locked = threading.Event()
-        recorded, ended = self.recorded, self.ended
+        # The thread has no reference to the runner, so that a dropped one ends it.
+        recorded = self.recorded
+        ended = self.ended
         weakref.finalize(self, ended.set)
         begin = (
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
@@ -111,13 +112,13 @@ class Runner:
 
     @functools.cached_property
     def text(self) -> str:
-        return json.dumps({name: getattr(self, name) for name in _RUNNER_FIELDS})
+        return json.dumps(asdict(self))
 
     @classmethod
     def of(cls, job: Job) -> Runner | None:
         """Return None for a row of release 0.1. Release 0.2 stored other fields too."""
         stored = json.loads(job.runner or "{}")
-        known = {name: stored[name] for name in _RUNNER_FIELDS if name in stored}
+        known = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
         return cls(**known) if known else None
 
     def is_connected(self, started: int, connection: BaseDatabaseWrapper) -> bool:
@@ -140,9 +141,6 @@ class Runner:
             (connected,) = cursor.fetchone()
             transaction.set_rollback(True, connection.alias)  # It restores the role.
         return bool(connected)
-
-
-_RUNNER_FIELDS = [field.name for field in dataclasses.fields(Runner)]
 
 
 def is_alive(job: Job) -> bool | None:
@@ -184,12 +182,6 @@ def _birth(pid: int) -> int | None:
         raise
     state, *fields = status.rpartition(b")")[2].split()
     return None if state in (b"Z", b"X") else int(fields[18])
-
-
-@functools.lru_cache(maxsize=1)
-def _own_birth(pid: int) -> int | None:
-    """Return ``_birth()`` of this process, given its pid, which a fork changes."""
-    return _birth(pid)
 
 
 def _server_pid(connection: BaseDatabaseWrapper) -> int:
