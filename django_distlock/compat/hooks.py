@@ -29,6 +29,13 @@ class Hook(enum.Enum):
     TEST_DATABASES = "connections: the test runner"
     #: Runs a view decorator after Django Ninja has authenticated the caller.
     NINJA = "views: Ninja"
+    #: Extends the managers of a model with a version or a counter, and surrounds the
+    #: methods that it has to save, delete, move, draft or log in.
+    GUARDED_MODELS = "models: the project's models"
+    #: Has django-reversion and django-pghistory keep a row's version and counters.
+    REVERTS = "packages: reverts"
+    #: Gives the new version to Wagtail's editor after it saves in the background.
+    AUTOSAVES = "packages: Wagtail's forms"
 
 
 #: The hooks that have been installed so far.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django import forms
 from django.core.exceptions import ValidationError
 from django.db import connections
@@ -28,6 +29,8 @@ from django.db.models.expressions import DatabaseDefault
 from django.db.models.options import Options
 from django.db.models.query_utils import DeferredAttribute
 from django.utils.functional import cached_property
+
+from django_distlock.compat import hooks
 
 T = TypeVar("T")
 #: A field, and the value that an UPDATE gives it.
@@ -182,6 +185,8 @@ def wrap(cls: Any, name: str, around: Callable[..., Any]) -> None:
         # A subclass may have put other classes before the one that has the method.
         return around(self, getattr(super(cls, self), name), *args, **kwargs)
 
+    if iscoroutinefunction(method):
+        markcoroutinefunction(wrapper)
     _wrappers[wrapper] = (*applied, around)
     setattr(cls, name, wrapper)
 
@@ -220,6 +225,7 @@ def extend_managers(model: type[Model], extend: Callable[[Any], Manager[Any]]) -
         meta.__class__ = combine(*bases, named_after=own)
     meta.extend_manager = extend
     meta._expire_cache()
+    hooks.installed.add(hooks.Hook.GUARDED_MODELS)
 
 
 def same_arguments(one: Any, other: Any) -> bool:

@@ -6,14 +6,18 @@ A class of another package is named as ``"package.Class"``, so none has to be im
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Model, QuerySet
 
+from django_distlock.compat import hooks
+from django_distlock.compat.hooks import Hook
 from django_distlock.compat.models import SteppedModel, wrap
 
 #: The columns that a package keeps up by itself, which are nobody's edit.
@@ -34,6 +38,7 @@ MOVES = {
     "mptt.TreeManager": ["move_node"],
     "ordered_model.OrderedModelBase": ["save", "delete", "swap", "to"],
     "treebeard.Node": ["add_child", "add_sibling", "move"],
+    "treebeard.NodeManager": ["add_child", "add_sibling", "move"],
 }
 
 
@@ -69,41 +74,68 @@ def wrap_drafts(
         wrap(model, "with_content_json", opening)
 
 
+def wrap_autosaves(more: Callable[[Any], Iterable[tuple[str, str]]]) -> None:
+    """Add to the inputs that Wagtail's editor updates after a background save."""
+
+    def wrapper(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda form: [*usual(form), *more(form)]
+
+    if forms := sys.modules.get("wagtail.admin.forms.models"):
+        form = forms.WagtailAdminModelForm
+        hooks.wrap(Hook.AUTOSAVES, form, "get_field_updates_for_resave", wrapper)
+
+
+def wrap_logins(
+    model: type[Model], around: Callable[..., Any], around_async: Callable[..., Any]
+) -> None:
+    """Surround the methods with which a user model checks a password."""
+    if "django.AbstractBaseUser" in _bases(model):
+        wrap(model, "check_password", around)
+        wrap(model, "acheck_password", around_async)
+
+
 def wrap_reverts(
     save_record: Callable[..., None], lock_kept: Callable[..., Any]
 ) -> None:
     """Have django-reversion and django-pghistory revert through these functions."""
 
-    def revert_version(version: Any, revert: Callable[[], None]) -> None:
+    def for_reversion(usual: Callable[..., None]) -> Callable[..., None]:
         # It saves as a fixture does, which would store every column as it was.
-        row = version._object_version.object
-        if isinstance(row, SteppedModel):
-            save_record(row, version.db, revert)
-            del version._object_version  # The cached object is no longer the record.
-        else:
-            revert()
+        def revert(version: Any) -> None:
+            row = version._object_version.object
+            if isinstance(row, SteppedModel):
+                save_record(row, version.db, lambda: usual(version))
+                del (
+                    version._object_version
+                )  # The cached object is no longer the record.
+            else:
+                usual(version)
 
-    def revert_event(event: Any, using: str = DEFAULT_DB_ALIAS) -> Any:
+        return functools.wraps(usual)(revert)
+
+    def for_pghistory(usual: Callable[..., Any]) -> Callable[..., Any]:
         # It assigns each of the event's values to the row, and saves that.
-        model = event.pgh_tracked_model
-        if not (issubclass(model, SteppedModel) and event.can_revert):
-            return usual_revert(event, using)
-        event = copy.copy(event)
-        with transaction.atomic(using):
-            kept = lock_kept(model, getattr(event, model._meta.pk.attname), using)
-            for name, value in kept.items():
-                setattr(event, name, value)
-            return usual_revert(event, using)
+        def revert(event: Any, using: str = DEFAULT_DB_ALIAS) -> Any:
+            model = event.pgh_tracked_model
+            if not (issubclass(model, SteppedModel) and event.can_revert):
+                return usual(event, using)
+            event = copy.copy(event)
+            with transaction.atomic(using):
+                kept = lock_kept(model, getattr(event, model._meta.pk.attname), using)
+                for name, value in kept.items():
+                    setattr(event, name, value)
+                return usual(event, using)
+
+        return functools.wraps(usual)(revert)
 
     if apps.is_installed("reversion"):
         from reversion.models import Version
 
-        wrap(Version, "revert", revert_version)
+        hooks.wrap(Hook.REVERTS, Version, "revert", for_reversion)
     if apps.is_installed("pghistory"):
         from pghistory.models import Event
 
-        usual_revert = Event.revert
-        Event.revert = revert_event
+        hooks.wrap(Hook.REVERTS, Event, "revert", for_pghistory)
 
 
 def is_from_history(instance: Model) -> bool:

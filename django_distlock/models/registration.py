@@ -7,26 +7,18 @@ other packages have added.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, cast
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.validators import MinValueValidator
-from django.db import models, transaction
-from django.db.models import F, Field, Model, Q, Value
+from django.db import models
+from django.db.models import F, Model, Q, Value
 from django.db.models.expressions import Combinable
 from django.db.models.functions import Greatest, Round
 
 from django_distlock.compat import models as private
 from django_distlock.compat import packages
-from django_distlock.compat.models import notes
-from django_distlock.db.transactions import writing
-from django_distlock.exceptions import (
-    InsufficientFunds,
-    InsufficientStock,
-)
-from django_distlock.forms import ADJUSTMENTS
+from django_distlock.exceptions import InsufficientFunds, InsufficientStock
 from django_distlock.models.amounts import Amount, to_amount
 from django_distlock.models.counters.column import (
     NUMERIC,
@@ -40,20 +32,14 @@ from django_distlock.models.counters.column import (
 from django_distlock.models.counters.edits import adapt_forms
 from django_distlock.models.fields import (
     WatchedVersionAttribute,
-    counter_fields,
     find_version,
     version_field,
 )
 from django_distlock.models.mixins import BalanceMixin, StockMixin, VersionedMixin
 from django_distlock.models.querysets import LockingManager, LockingQuerySet
 from django_distlock.models.rows import loaded
-from django_distlock.models.versions.save import (
-    GuardedModel,
-    Save,
-    database_for,
-    deleting,
-    saving,
-)
+from django_distlock.models.versions.packages import adapt_manager, adapt_model
+from django_distlock.models.versions.save import GuardedModel, deleting, saving
 
 COUNTER_MIXINS = (
     (StockMixin, "stock", InsufficientStock),
@@ -99,9 +85,7 @@ def _guard(model: Any, counters: dict[Any, CounterColumn]) -> None:
         private.wrap(model, "save", saving)
     if model.delete is not GuardedModel.delete:
         private.wrap(model, "delete", deleting)
-    packages.wrap_moves(model, _moving)
-    packages.wrap_drafts(model, _saving_draft, _opening_draft)
-    _wrap_reverts()
+    adapt_model(model)
 
 
 def _exempt_columns(model: Any) -> dict[str, str]:
@@ -124,69 +108,6 @@ def _exempt_columns(model: Any) -> dict[str, str]:
         else:  # django-mptt adds its columns later.
             exempt[name] = name
     return exempt
-
-
-@cache
-def _wrap_reverts() -> None:
-    packages.wrap_reverts(_save_record, loaded.read_kept)
-
-
-def _moving(
-    owner: object, move: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Move rows in a tree or a list, all or none, from where they stand now.
-
-    A row's place changes without its version, so a current instance may not know it.
-    """
-    given = owner, *args, *kwargs.values()
-    rows = [
-        row for row in given if isinstance(row, GuardedModel) and row.pk is not None
-    ]
-    if not rows or rows[0]._state.adding:
-        return move(*args, **kwargs)
-    using = kwargs.get("using") or database_for(rows[0])
-    places = [(row, loaded.unchanged_exempt(row)) for row in rows]
-    with writing(using, rows[0]._meta.label):
-        for row, names in places:
-            loaded.restore_on_rollback(row, using, names)
-            stored = loaded.read_kept(type(row), row.pk, using)
-            loaded.take_from_row(row, {n: stored[n] for n in names if n in stored})
-        result = move(*args, **kwargs)
-    for row, names in places:
-        loaded.remember_exempt(row, names)  # The move has stored what it assigned.
-    return result
-
-
-def _save_record(row: Model, using: str, save_raw: Callable[[], None]) -> None:
-    """Save an old record by a function that writes only the model's last table."""
-    save = Save(row, using)
-    save.reverting = True
-    with transaction.atomic(using):
-        save.run(save_raw)
-        if save.version and save.version.model is not row._meta.concrete_model:
-            name = save.version.name
-            rows: models.QuerySet[Any] = models.QuerySet(type(row), using=using)
-            rows.filter(pk=row.pk).update(**{name: F(name) + 1})
-
-
-def _opening_draft(row: Model, open_draft: Callable[..., Model], *args: Any) -> Model:
-    draft = open_draft(*args)
-    loaded.keep_from_row(draft, database_for(row), lock=False)
-    return draft
-
-
-def _saving_draft(
-    row: Model, save: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Store an edited count at once, since publishing the draft will keep the row's."""
-    counters = counter_fields(type(row))
-    unchanged = loaded.changed_counts(row, counters)[1]
-    pending = notes(row).get(ADJUSTMENTS, {})
-    names = [f.name for f in counters if f not in unchanged or pending.get(f.name)]
-    using = database_for(row)
-    with transaction.atomic(using):
-        Model.save(row, using=using, update_fields=names)
-        return save(*args, **kwargs)
 
 
 class _ExtendedManager:
@@ -226,7 +147,7 @@ def _with_locking(manager: models.Manager[Any]) -> models.Manager[Any]:
     if not isinstance(manager, LockingManager):
         bases.append(LockingManager)
     extended = private.combine(*bases, named_after=own)
-    packages.wrap_moves(extended, _moving)
+    adapt_manager(extended)
     return private.copy_as(extended, manager)
 
 
@@ -266,7 +187,8 @@ def _counter_for(model: Any, word: str, error: Any) -> CounterColumn:
     if floor != 0 and field.creation_counter == usual_stock.creation_counter:
         private.allow_negative(field)
     floor = _add_floor(field, floor, settings[0])
-    _adapt_counter(field)
+    adapt_forms(field)
+    private.after_batch_load(field, lambda row: loaded.remember_counts(row, [field]))
     return CounterColumn(field, error, floor, journalled)
 
 
@@ -335,9 +257,3 @@ def _add_check(field: Any, floor: Any) -> None:
 class _FloorValidator(MinValueValidator):
     def clean(self, value: Any) -> Any:
         return getattr(value, "amount", value)  # It may be django-money's Money.
-
-
-def _adapt_counter(field: Field[Any, Any]) -> None:
-    """Make a counter's form field, and its deferred loading, follow its count."""
-    adapt_forms(field)
-    private.after_batch_load(field, lambda row: loaded.remember_counts(row, [field]))

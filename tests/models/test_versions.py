@@ -7,6 +7,8 @@ from contextlib import ExitStack, nullcontext
 from decimal import Decimal
 
 import pytest
+from asgiref.sync import async_to_sync
+from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import update_last_login
 from django.core import serializers
 from django.db import connection, migrations, models, transaction
@@ -671,6 +673,24 @@ def test_two_logins_at_once_do_not_conflict():
     editor.save()
     stored = Member.objects.values_list("name", "last_login", "version")
     assert stored.get() == ("edited", member.last_login, 2)
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("meanwhile", ["login", "new password"])
+def test_two_logins_that_upgrade_the_passwords_hash(settings, is_async, meanwhile):
+    settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+    weak = make_password("secret", salt="short")
+    first = Member.objects.create(password=weak)
+    second = Member.objects.get()
+    if meanwhile == "login":
+        assert first.check_password("secret")
+    else:
+        first.set_password("another")
+        first.save()
+    check = async_to_sync(second.acheck_password) if is_async else second.check_password
+    assert check("secret") == (meanwhile == "login")
+    assert Member.objects.get().password == second.password == first.password != weak
 
 
 NOTING = {

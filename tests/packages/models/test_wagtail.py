@@ -1,6 +1,10 @@
 """Wagtail's snippets and pages, through its own admin."""
 
+from datetime import timedelta
+
 import pytest
+from django.core.management import call_command
+from django.utils import timezone
 from wagtail.models import Locale, Page, Site
 
 from django_distlock import VersionConflict
@@ -17,6 +21,7 @@ each_model = pytest.mark.parametrize(
     "model", [Snippet, RevisedSnippet, DraftSnippet, ProductPage]
 )
 PUBLISH = {"action-publish": "Publish"}
+AS_JSON = {"Accept": "application/json"}
 
 
 def create(model):
@@ -72,3 +77,72 @@ def test_any_revision_can_be_published(model):
     assert stored.get() == ("first", 8, 4)
     with pytest.raises(VersionConflict):
         row.save()
+
+
+@pytest.mark.parametrize("model", [RevisedSnippet, DraftSnippet, ProductPage])
+@pytest.mark.parametrize("live", [False, True])
+def test_an_editor_does_not_conflict_with_her_own_autosaves(admin_client, model, live):
+    row, url = create(model)
+    if model is not RevisedSnippet:
+        model.objects.update(live=live)
+    page = sent(admin_client.get(url).text)
+
+    def autosave(**typed):
+        page.update(typed)
+        answer = admin_client.post(url, page, headers=AS_JSON).json()
+        assert answer["success"], answer
+        page.update(answer["field_updates"])  # As the editor's script does.
+        page["overwrite_revision_id"] = answer["revision_id"]
+
+    autosave(name="first", stock=20)
+    autosave(name="second", stock=30)
+    row.take_stock(4)
+    autosave(name="third")
+    post(admin_client, url, page | PUBLISH)
+    assert model.objects.values_list("name", "stock").get() == ("third", 26)
+
+
+def test_a_page_is_added_and_then_autosaved(admin_client):
+    row, _ = create(ProductPage)
+    url = f"/cms/pages/add/models/productpage/{row.pk}/"
+    page = sent(admin_client.get(url).text) | {"title": "Pot", "slug": "pot"}
+    for name in "first", "second":
+        page["name"] = name
+        answer = admin_client.post(url, page, headers=AS_JSON).json()
+        assert answer["success"], answer
+        page.update(answer["field_updates"])
+        url = answer.get("url", url)
+    assert ProductPage.objects.get(slug="pot").name == "second"
+
+
+def test_a_page_goes_through_the_rest_of_wagtails_actions(admin_client):
+    row, url = create(ProductPage)
+    root = row.get_parent()
+    post(admin_client, url, sent(admin_client.get(url).text) | PUBLISH, name="first")
+    first = ProductPage.objects.get().latest_revision
+    row.take_stock(4)
+    copy = ProductPage.objects.get().copy(update_attrs={"slug": "copy"})
+    alias = ProductPage.objects.get(pk=row.pk).create_alias(update_slug="alias")
+    for name in "second", "third":
+        post(admin_client, url, sent(admin_client.get(url).text) | PUBLISH, name=name)
+    assert ProductPage.objects.get(pk=alias.pk).name == "third"
+    for action in "lock", "unlock", "unpublish", f"move/{copy.pk}/confirm":
+        post(admin_client, f"/cms/pages/{row.pk}/{action}/", {})
+    revert = f"/cms/pages/{row.pk}/revisions/{first.pk}/revert/"
+    post(admin_client, revert, sent(admin_client.get(revert).text) | PUBLISH)
+    row = ProductPage.objects.get(pk=row.pk)
+    assert (row.name, row.stock, row.live) == ("first", 6, True)
+    assert row.get_parent().pk == copy.pk
+    post(admin_client, f"/cms/pages/{copy.pk}/delete/", {})
+    assert [page.pk for page in root.get_descendants()] == [alias.pk]
+
+
+@pytest.mark.parametrize("model", [DraftSnippet, ProductPage])
+def test_a_scheduled_revision_is_published_after_later_changes(model):
+    row, _ = create(model)
+    row.name = "scheduled"
+    row.save_revision(approved_go_live_at=timezone.now() - timedelta(minutes=1))
+    model.objects.update(name="meanwhile")
+    row.take_stock(4)
+    call_command("publish_scheduled", verbosity=0)
+    assert model.objects.values_list("name", "stock").get() == ("scheduled", 6)
