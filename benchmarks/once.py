@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 
 from asgiref.sync import async_to_sync
@@ -28,7 +29,7 @@ async def async_work() -> None:
     await Tally.objects.filter(pk=1).aupdate(value=0)
 
 
-def _in_one_loop(title: str, function: Callable[[], Awaitable[object]]) -> Result:
+def in_one_loop(title: str, function: Callable[[], Awaitable[object]]) -> Result:
     """Time calls in batches, so that starting an event loop hardly counts."""
 
     async def batch() -> None:
@@ -39,16 +40,28 @@ def _in_one_loop(title: str, function: Callable[[], Awaitable[object]]) -> Resul
     return Result(title, [cost / BATCH for cost in costs])
 
 
+def _due_by_cron() -> Action:
+    """Return a call that is due each time, since it has a name of its own."""
+    job = once("cron:{key}", cron="* * * * *")(work)
+    keys = itertools.count()
+    return lambda: job(next(keys))
+
+
 def tasks() -> Iterator[Result]:
     """A task that makes one UPDATE, on PostgreSQL"""
-    keyed, keys = exactly_once("task:{key}")(work), itertools.count(1)
+    keyed = exactly_once("task:{key}")(work)
+    listed = exactly_once("task:{key}")(lambda key, items: work(key))
+    many = [{"id": number, "price": Decimal("1.50")} for number in range(1000)]
+    keys = itertools.count(1)
     actions: dict[str, Action] = {
         "in atomic()": transaction.atomic(work),
         "@exactly_once, first": lambda: keyed(next(keys)),
         "@exactly_once, repeat": partial(keyed, 0),
+        "@exactly_once, a list of 1,000": lambda: listed(next(keys), many),
         "@no_overlap": no_overlap("sync")(work),
         "@once, due": once("often", per=1e-6)(work),
         "@once, not due": once("seldom", per="1d")(work),
+        "@once with cron, due": _due_by_cron(),
         "@once with cron, not due": once("yearly", cron="@yearly")(work),
     }
     with on("postgresql") as store:
@@ -66,7 +79,7 @@ def tasks() -> Iterator[Result]:
             ("async @once, due", once("often", per=1e-6)),
             ("async @once, not due", once("seldom", per="1d")),
         ):
-            yield _in_one_loop(title, decorator(async_work))
+            yield in_one_loop(title, decorator(async_work))
         table = StoredResponse._meta.db_table
         with connection.cursor() as cursor:
             cursor.execute(f"TRUNCATE {table}")

@@ -17,6 +17,7 @@ from django.test import RequestFactory
 from django.test.utils import CaptureQueriesContext
 
 from benchmarks.harness import Action, Result, alone, cost, entering, on
+from benchmarks.once import in_one_loop
 from benchmarks.uncontended import STORES
 from django_distlock import BackendUnavailable, atomic_lock, held_locks, lock
 from django_distlock.decorators import idempotent, lock_view
@@ -42,9 +43,12 @@ def views() -> Iterator[Result]:
     def view(request: HttpRequest) -> HttpResponse:
         return HttpResponse("ok")
 
-    def request(key: object) -> HttpRequest:
+    async def async_view(request: HttpRequest) -> HttpResponse:
+        return HttpResponse("ok")
+
+    def request(key: object, body: bytes = b"{}") -> HttpRequest:
         headers = {"Idempotency-Key": str(key)}
-        return RequestFactory().post("/", {}, "application/json", headers=headers)
+        return RequestFactory().post("/", body, "application/json", headers=headers)
 
     def store_up_to(count: int) -> None:
         table = StoredResponse._meta.db_table
@@ -54,16 +58,24 @@ def views() -> Iterator[Result]:
                 f" FROM generate_series(1, {count}) AS n ON CONFLICT DO NOTHING"
             )
 
-    locked, guarded = lock_view("a")(view), idempotent(scope="all")(view)
+    locked = lock_view("a")(view)
+    guarded = idempotent(scope="all")(view)
+    async_locked = lock_view("a")(async_view)
+    async_guarded = idempotent(scope="all")(async_view)
+    large = bytes(2_000_000)
     keys = itertools.count()
     actions: dict[str, Action] = {
         "no decorator": lambda: view(request(0)),
         "@lock_view": lambda: locked(request(0)),
         "@idempotent, first": lambda: guarded(request(next(keys))),
+        "@idempotent, first, 2 MB": lambda: guarded(request(next(keys), large)),
     }
     with on("redis"):
         for title, action in actions.items():
             yield replace(alone(title, action), note=_statements(action))
+        yield in_one_loop("async @lock_view", lambda: async_locked(request(0)))
+        first = "async @idempotent, first"
+        yield in_one_loop(first, lambda: async_guarded(request(next(keys))))
         StoredResponse.objects.all().delete()
         for count in 100, 1_000_000:
             store_up_to(count)
