@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from django_distlock.backends.base import BaseBackend
 
 TAG = "distlock"
-SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES", "DISTLOCK_HISTORY")
+SETTINGS = ("DISTLOCK", "DISTLOCK_STRATEGIES", "DISTLOCK_HISTORY", "DISTLOCK_TENANT")
 
 
 @register(TAG)

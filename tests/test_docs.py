@@ -125,12 +125,27 @@ def use_views(Product, cancel, checkout, webhook):
     assert replays == [False, True]
 
 
-def use_jobs(Product, sync, send_invoices, current):
+def use_jobs(Product, sync, send_invoices):
     assert Product.objects.get().stock == 8
-    assert (sync(3), current()) == ("Synced 3.", None)
+    assert sync(3) == "Synced 3."
     send_invoices()
     testing.next_period()
     assert [send_invoices()[:9], send_invoices()] == ["Sent for ", None]
+
+
+def use_tenants(current, send_all_digests):
+    with override_settings(DISTLOCK_TENANT=current):
+        assert send_all_digests() == ["Sent for acme.", "Sent for globex."]
+        assert send_all_digests() == [None, None]
+
+
+def use_views_for_api_keys(create_order):
+    def is_replayed(api_key):
+        headers = {"Idempotency-Key": "k", "X-API-Key": api_key}
+        response = create_order(RequestFactory().post("/orders/", headers=headers))
+        return response.has_header("Idempotent-Replayed")
+
+    assert [is_replayed(api_key) for api_key in "aba"] == [False, False, True]
 
 
 def use_recipes_for_stock(

@@ -4,6 +4,7 @@ from contextvars import ContextVar
 
 import pytest
 from django.contrib.auth.models import User
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
 from django.http import HttpResponse
@@ -122,6 +123,12 @@ def test_a_setting_that_names_no_tenant_is_refused(database, settings, setting):
     settings.DISTLOCK_TENANT = setting
     with pytest.raises(ImproperlyConfigured, match="DISTLOCK_TENANT"):
         once("job", per="1h")(pytest.fail)()
+
+
+@pytest.mark.usefixtures("database")
+def test_a_misspelt_setting_is_pointed_out(settings):
+    settings.DISTLOCK_TENANTS = "myapp.tenants.current"
+    assert "distlock.W009" in [message.id for message in checks.run_checks()]
 
 
 def test_fixed_routing_is_no_tenant_and_a_plain_lock_keeps_a_job_out(
