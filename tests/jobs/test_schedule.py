@@ -286,6 +286,8 @@ def test_a_test_can_move_the_clock_on():
 EXPRESSIONS = {
     "0 3 * * *": lambda at: at.hour == 3,
     "0 4 * * *": lambda at: at.hour == 4,
+    "0 3,4 * * *": lambda at: at.hour in (3, 4),
+    "0 3 * * mon-sun": lambda at: at.hour == 3,
     "0 9 * * sat-sun": lambda at: at.hour == 9 and at.weekday() >= 5,
     "0 0 1 * *": lambda at: (at.day, at.hour) == (1, 0),
     "0 6,18 * * mon": lambda at: at.hour in (6, 18) and at.weekday() == 0,
@@ -304,9 +306,12 @@ def a_year_of_calls(chance):
     ticks = {
         c: [at for at in hours if fits(wall[at])] for c, fits in EXPRESSIONS.items()
     }
-    deploys = sorted(start + chance.uniform(0, 365 * 24 * HOUR) for _ in range(40))
+    deploys = [start + chance.uniform(0, 365 * 24 * HOUR) for _ in range(40)]
+    # Others come just after a tick, which the next expression may have too.
+    nights = chance.sample(ticks["0 3 * * *"][40:-2], 40)
+    deploys += [night + chance.uniform(0, 2 * HOUR) for night in nights]
     cron = "0 0 1 * *"
-    for begin, end in pairwise(deploys):
+    for begin, end in pairwise(sorted(deploys)):
         skews = [chance.uniform(-29, 300) for _ in range(3)]
         calls = [begin + chance.uniform(0, 60) for _ in skews]
         for tick in ticks[cron]:

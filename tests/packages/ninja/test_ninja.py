@@ -1,3 +1,4 @@
+import inspect
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from django_distlock.models.tables import StoredResponse
 from django_distlock.views.identity import digest
 from tests.app.models import Tally
 from tests.packages.ninja.urls import PLACES, Bearer, Order
+from tests.support.released import released
 
 SETTINGS = {"DJANGO_SETTINGS_MODULE": "tests.settings"}
 pytestmark = pytest.mark.django_db
@@ -137,6 +139,39 @@ def test_any_other_caller_has_a_scope_of_its_own(auth, scope):
     replies = callers_of(auth, scope=scope)
     assert [reply["for"] for reply in replies] == ["ann", "bob"] * 2
     assert (replies[:2], Tally.objects.count()) == (replies[2:], 2)
+
+
+def replies_to_clients(answer):
+    """Send one key as each kind of client. Any release can run this."""
+    from dataclasses import make_dataclass
+    from types import SimpleNamespace
+
+    from ninja import Router
+    from ninja.testing import TestClient
+
+    from django_distlock.decorators import idempotent
+
+    clients = {
+        "text": "text",
+        "claims": {"sub": "ann", "exp": answer},
+        "id": SimpleNamespace(id=7),
+        "fields": make_dataclass("Client", ["name"])("ann"),
+    }
+    router = Router()
+    post = router.post("/", auth=lambda request: clients[request.headers["X-Key"]])
+    post(idempotent(scope="api")(lambda request: {"code": answer}))
+    client = TestClient(router)
+    headers = [{"Idempotency-Key": "k", "X-Key": kind} for kind in clients]
+    return [client.post("/", headers=each).json()["code"] for each in headers]
+
+
+@pytest.mark.stores("postgresql")
+def test_what_release_0_2_stored_for_each_kind_of_client_counts(database):
+    script = f"{inspect.getsource(replies_to_clients)}\nsay(replies_to_clients('old'))"
+    with released(script, "866c116") as old:
+        old.result()
+    # It knew the last by its text alone, which two clients may share.
+    assert replies_to_clients("new") == ["old", "old", "old", "already_done"]
 
 
 def test_ninja_is_patched_only_once_an_operation_is_decorated():
