@@ -154,6 +154,9 @@ def test_a_users_own_tests_run_and_their_database_is_dropped(
         {"TEST": {"NAME": str(tmp_path / "test.db")}} if database == "sqlite" else {}
     )
     add_settings(f"DATABASES = {{'default': {store.database | test_file!r}}}")
+    # Django's own apps would take most of the time, with their migrations.
+    add_settings("INSTALLED_APPS = ['django_distlock']; MIDDLEWARE = []")
+    (tmp_path / "new/urls.py").write_text("urlpatterns = []")
     (tmp_path / "test_mine.py").write_text(USERS_TESTS)
     run("manage.py", "test", "--noinput")
     run("manage.py", "test", "--noinput", "--parallel", "2")

@@ -1,7 +1,6 @@
 """Asyncio, fork, gevent, outages and leftovers, on every store."""
 
 import asyncio
-import json
 import os
 import subprocess
 import sys
@@ -14,8 +13,8 @@ from django_distlock import BackendUnavailable, LockLost, LockTimeout, held_lock
 from django_distlock.locks import get_backend
 from django_distlock.utils import process
 from tests.support.locks import await_waiters, hold, in_thread, is_free
+from tests.support.programs import started
 from tests.support.servers import eventually
-from tests.support.sites import current_site
 from tests.support.stores import STORES
 
 with_a_server = pytest.mark.stores(
@@ -115,26 +114,36 @@ def test_a_child_notices_a_fork_that_ran_no_hooks(launch):
     assert program.communicate(timeout=100)[0] == "[]\n"
 
 
-@pytest.mark.stores("sqlite", "table-postgresql", "redis", "redlock", "zookeeper")
-def test_copies_of_one_memory_snapshot_exclude_each_other(spawn):
-    def restored(who):
-        process._identity, process._settled_pid = who, os.getpid()
+def test_copies_of_one_memory_snapshot_take_turns(spawn):
+    def restored(identity):
+        process._identity = identity
+        process._settled_pid = os.getpid()
         held = lock("a").try_acquire()
         yield held is not None
+        with held or lock("a"):
+            yield
 
     first = spawn(restored, process.identity())
     assert first.result()
-    assert not spawn(restored, process.identity()).result()
+    second = spawn(restored, process.identity())
+    assert not second.result()
+    second.resume()
+    await_waiters("a")
+    first.step()
+    assert not second.has_result()
+    first.step()
+    second.result()
+    assert not is_free("a")
 
 
 GEVENT = """
-import json, sys
 import django
-from tests.support import boot
+django.setup()
+from django.utils.module_loading import import_string
+from django_distlock import lock
+import_string(django.conf.settings.DISTLOCK["default"]["BACKEND"])
 from gevent import joinall, monkey, sleep, spawn
 monkey.patch_all(ssl=False)  # After the imports, as gunicorn --preload does.
-from django_distlock import lock
-from tests.support.sites import site
 
 def add():
     for _ in range(3):
@@ -144,16 +153,18 @@ def add():
             total[0] = seen + 1
 
 total = [0]
-with site(*json.loads(sys.argv[1])):
-    joinall([spawn(add) for _ in range(30)], raise_error=True)
+joinall([spawn(add) for _ in range(30)], raise_error=True)
+# Here the lock's own method is the bottom of the greenlet's stack.
+spawn(lock("a").acquire).get().release()
 print(total[0])
 """
 
 
 @pytest.mark.slow
 def test_greenlets_exclude_each_other(store):
-    command = [sys.executable, "-c", GEVENT, json.dumps(current_site())]
-    assert subprocess.check_output(command, text=True, timeout=100).strip() == "90"
+    with started([sys.executable, "-c", GEVENT], stdout=subprocess.PIPE) as program:
+        assert program.communicate(timeout=100)[0] == "90\n"
+        assert program.returncode == 0
 
 
 @with_a_server

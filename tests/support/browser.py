@@ -1,3 +1,4 @@
+import shutil
 from contextlib import contextmanager
 
 from tests.support.servers import program
@@ -16,7 +17,8 @@ WCAG = ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa", "wcag22aa"]
 def chromium():
     from playwright.sync_api import sync_playwright
 
-    path = program("chromium")
+    # The whole browser draws its own toolbars too, at three times the cost.
+    path = shutil.which("chromium-headless-shell") or program("chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=QUIET)
         yield browser
