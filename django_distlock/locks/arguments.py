@@ -11,10 +11,11 @@ import inspect
 import math
 import re
 import string
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from decimal import MAX_PREC, Context, Decimal
+from functools import lru_cache
 from typing import Any
 
 from django.db.models import Model
@@ -27,6 +28,8 @@ MAX_NAMES = 1000
 MAX_NAME_LENGTH = 1000
 MAX_LIMIT = 1000
 MAX_LABEL_LENGTH = 1000
+_FORMATTER = string.Formatter()
+_EXACT = Context(prec=MAX_PREC)
 
 
 class Unset(enum.Enum):
@@ -149,47 +152,58 @@ def canonical(value: object) -> object:
         # A number that is too long for any name would take minutes to write out.
         if value == value.to_integral_value() and value.adjusted() < MAX_NAME_LENGTH:
             return int(value)
-        return value.normalize(Context(prec=MAX_PREC))
+        return value.normalize(_EXACT)
     return value
 
 
-class _Filler(string.Formatter):
-    """Fills a template with each value as it was given."""
+def fill(template: str, values: Mapping[str, Any], *, as_given: bool = False) -> str:
+    """Return a name, which is the same for values that are equal.
 
-    def get_field(
-        self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        try:
-            value, key = super().get_field(field_name, args, kwargs)
-        except (AttributeError, LookupError) as error:
-            message = f"Cannot fill {{{field_name}}} in a lock name: {error!r}."
-            if isinstance(error, LookupError) and _variable(field_name) in kwargs:
-                raise UnfitValue(message) from error
-            raise ValueError(message) from error
-        return _stable(value, field_name, self.spell), key
-
-    def spell(self, value: object) -> object:
-        return value
+    With ``as_given``, each value keeps its own spelling, as in older stored results.
+    """
+    return clean_name(_fill(template, values, as_given))
 
 
-class _CanonicalFiller(_Filler):
-    """Fills a template so that equal values give one name."""
-
-    def spell(self, value: object) -> object:
-        return canonical(value)
-
-    def format_field(self, value: Any, format_spec: str) -> Any:
-        if format_spec and isinstance(value, datetime) and value.tzinfo:
+def _fill(template: str, values: Mapping[str, Any], as_given: bool) -> str:
+    name = ""
+    for literal, field, spec, conversion in _parse(template):
+        name += literal
+        if field is None:
+            continue
+        value = _stable(_look_up(field, values), field, as_given)
+        if conversion:
+            value = _FORMATTER.convert_field(value, conversion)
+        if spec and isinstance(value, datetime) and value.tzinfo and not as_given:
             # A spec such as %Y-%m-%d asks for the project's own calendar.
             value = value.astimezone(get_default_timezone())
-        return format(value, format_spec)
+        if spec:
+            spec = _fill(spec, values, as_given)  # It may have placeholders too.
+        name += format(value, spec or "")
+    return name
+
+
+@lru_cache(maxsize=1000)
+def _parse(template: str) -> list[tuple[str, str | None, str | None, str | None]]:
+    return list(_FORMATTER.parse(template))
+
+
+def _look_up(field: str, values: Mapping[str, Any]) -> object:
+    if field.isidentifier() and field in values:
+        return values[field]
+    try:
+        return _FORMATTER.get_field(field, (), values)[0]
+    except (AttributeError, LookupError) as error:
+        message = f"Cannot fill {{{field}}} in a lock name: {error!r}."
+        if isinstance(error, LookupError) and _variable(field) in values:
+            raise UnfitValue(message) from error
+        raise ValueError(message) from error
 
 
 def _variable(field: str) -> str:
     return re.split(r"[.\[]", field)[0]
 
 
-def _stable(value: object, field: str, spell: Callable[[object], object]) -> object:
+def _stable(value: object, field: str, as_given: bool) -> object:
     """Return a value whose text is the same in every process, or refuse it."""
     if isinstance(value, Model):
         value = value.pk  # Its str() changes when it is edited.
@@ -198,26 +212,19 @@ def _stable(value: object, field: str, spell: Callable[[object], object]) -> obj
             f"{{{field}}} is None, so unrelated callers would share one lock."
         )
     if isinstance(value, tuple | list):
-        return tuple(str(_stable(item, field, spell)) for item in value)
+        return tuple(str(_stable(item, field, as_given)) for item in value)
     if not isinstance(value, int | float) and type(value).__str__ is object.__str__:
         raise TypeError(
             f"{{{field}}} is a {type(value).__name__}, which has no stable text."
             f" Name one of its attributes, such as {{{field}.id}}."
         )
-    return spell(value)
+    return value if as_given else canonical(value)
 
 
-def fill(template: str, values: Mapping[str, Any], *, as_given: bool = False) -> str:
-    """Return a name. ``as_given`` is the spelling under which release 0.2 stored."""
-    formatter = _Filler() if as_given else _CanonicalFiller()
-    return clean_name(formatter.vformat(template, (), values))
-
-
-def placeholders(template: str) -> Iterator[str]:
-    """Yield the variables that a template reads."""
-    for _, field, _, _ in string.Formatter().parse(template):
-        if field is not None:
-            yield _variable(field)
+def placeholders(template: str) -> list[str]:
+    """Return the variables that a template reads."""
+    fields = [field for _, field, _, _ in _parse(template)]
+    return [_variable(field) for field in fields if field is not None]
 
 
 def filler(
@@ -243,7 +250,9 @@ def filler(
     def names(*args: Any, **kwargs: Any) -> dict[str, str]:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        values = bound.arguments[rest[0]] | bound.arguments if rest else bound.arguments
+        values = bound.arguments
+        if rest:
+            values = values[rest[0]] | values
         return {fill(t, values, as_given=as_given): t for t in templates}
 
     return names
