@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from threading import RLock
 from time import time_ns
 
 from django_distlock.backends.base import BaseBackend
@@ -19,7 +19,7 @@ from django_distlock.utils.waiting import Pause
 class _Memory:
     def __init__(self) -> None:
         # Re-entrant, as a signal handler or a finalizer may take a lock at any point.
-        self.mutex = RLock()
+        self.mutex = threading.RLock()
         self.queues: dict[str, dict[str, Claim]] = {}
         self.token = 0
 

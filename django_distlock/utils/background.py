@@ -1,11 +1,14 @@
-"""Daemon threads: for one call, and for upkeep that goes on while it is needed."""
+"""Daemon threads: for one call, and for upkeep that goes on while it is needed.
+
+Write ``threading.Thread``, and do not import the class: gevent may replace it later,
+and then waits in vain for the end of a thread of the old class.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from threading import Thread
 from typing import Any, TypeVar
 
 from django_distlock.utils.clock import monotonic
@@ -26,7 +29,7 @@ def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
         except Exception as error:  # noqa: BLE001 (the future raises it)
             future.set_exception(error)
 
-    Thread(target=run, name="distlock-errand", daemon=True).start()
+    threading.Thread(target=run, name="distlock-errand", daemon=True).start()
     return future
 
 
@@ -54,12 +57,14 @@ class UpkeepThread:
         # Re-entrant, as a signal handler or a finalizer may take a lock at any point.
         self._mutex = threading.RLock()
         self._stopped = threading.Event()
-        self._thread: Thread | None = None
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         with self._mutex:
             if not self.running and not self._stopped.is_set():
-                self._thread = Thread(target=self._run, name=self._name, daemon=True)
+                self._thread = threading.Thread(
+                    target=self._run, name=self._name, daemon=True
+                )
                 self._thread.start()
                 self.running = True
 

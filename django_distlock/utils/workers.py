@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import math
 import queue
+import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from contextvars import copy_context
-from threading import Lock, Thread
 from typing import Any, TypeVar, cast
 
 from django_distlock.exceptions import BackendUnavailable
@@ -33,8 +33,9 @@ class Workers:
     def __init__(self, alias: str) -> None:
         self._alias = alias
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._mutex = Lock()
-        self._threads = self._unfinished = 0
+        self._mutex = threading.Lock()
+        self._threads = 0
+        self._unfinished = 0
         #: When a job last found the store unavailable, and what it was told.
         self._outage = -math.inf, ""
 
@@ -44,7 +45,7 @@ class Workers:
             self._unfinished += 1
             if self._threads < min(self._unfinished, MAX_WORKERS):
                 name = f"distlock-worker-{self._alias}"
-                Thread(target=self._work, name=name, daemon=True).start()
+                threading.Thread(target=self._work, name=name, daemon=True).start()
                 self._threads += 1
         self._jobs.put(job)
 

@@ -137,10 +137,11 @@ def test_copies_of_one_memory_snapshot_take_turns(spawn):
 
 
 GEVENT = """
-import django
+import django, threading
 django.setup()
 from django.utils.module_loading import import_string
 from django_distlock import lock
+from django_distlock.locks import runtime
 import_string(django.conf.settings.DISTLOCK["default"]["BACKEND"])
 from gevent import joinall, monkey, sleep, spawn
 monkey.patch_all(ssl=False)  # After the imports, as gunicorn --preload does.
@@ -156,6 +157,10 @@ total = [0]
 joinall([spawn(add) for _ in range(30)], raise_error=True)
 # Here the lock's own method is the bottom of the greenlet's stack.
 spawn(lock("a").acquire).get().release()
+# An exit joins this thread, and must not have to wait for a timeout.
+(renewer,) = [each for each in threading.enumerate() if "renewer" in each.name]
+runtime.close()
+assert not renewer.is_alive()
 print(total[0])
 """
 

@@ -7,12 +7,12 @@ Both classes can stand in for a ``RedisServer``.
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from threading import Thread
 from typing import Any
 
 import redis
@@ -45,7 +45,7 @@ class DiscoveredServers(ABC):
         #: As configured. The first has the login and TLS settings of every primary.
         self.endpoints = endpoints
         self._servers: dict[tuple[str, int], RedisServer] = {}
-        self._discovery: Thread | None = None
+        self._discovery: threading.Thread | None = None
         #: Why the last discovery failed, if it did.
         self._problem = ""
 
@@ -72,7 +72,9 @@ class DiscoveredServers(ABC):
         thread = self._discovery
         if not (thread and thread.is_alive()):
             name = "distlock-redis-discovery"
-            thread = Thread(target=self._try_to_discover, name=name, daemon=True)
+            thread = threading.Thread(
+                target=self._try_to_discover, name=name, daemon=True
+            )
             thread.start()
             self._discovery = thread
         thread.join(seconds)
