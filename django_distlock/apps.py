@@ -1,12 +1,14 @@
+"""Start-up. It imports little and patches nothing, until the app is used."""
+
 from __future__ import annotations
 
 from importlib import import_module
 
 from django.apps import AppConfig, apps
-from django.db import connections
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.locks import watch_connection
+from django_distlock import operations
+from django_distlock.compat.caches import refuse_unsupported
 
 
 class DistlockConfig(AppConfig):
@@ -15,10 +17,9 @@ class DistlockConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        for connection in connections.all(initialized_only=True):
-            watch_connection(connection)
+        refuse_unsupported()
+        operations.install()
         # These need the models to be loaded.
         import_module("django_distlock.checks")
-        import_module("django_distlock.operations").install()
         if apps.is_installed("drf_spectacular"):
             import_module("django_distlock.contrib.spectacular")

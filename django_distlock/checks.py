@@ -127,15 +127,16 @@ def check_fence_tables(databases: Any = None, **kwargs: Any) -> list[CheckMessag
 
 def _takes_records(connection: Any) -> bool:
     from django_distlock.db.fences import fence_for
-    from django_distlock.db.fences.base import NoRecords
+    from django_distlock.db.fences.base import FenceRecord, NoRecords
 
     if _in_memory(connection):  # No other process can reach it.
         return True
     connection.ensure_connection()
     fence = fence_for(connection)
+    record = FenceRecord(fence.route, {0: "check"}, shared=False, holder="check")
     try:
-        fence.try_store([0], "check")
-        fence.erase([0], "check")
+        fence.try_store(record)
+        fence.erase(record.as_stored)
     except (NoRecords, DatabaseError):
         return False
     return True

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
+from django_distlock.db.fences.eraser import eraser
 from django_distlock.operations.recorder import current_recorder
+from tests.support.fence import delete_records
 from tests.support.peers import Peer
 from tests.support.programs import python
 from tests.support.servers import Missing
@@ -132,7 +134,8 @@ def store(request, django_db_blocker):
         configure()
         migrate_once()
         yield store
-        # Or the history's thread would connect in the middle of a later test.
+        # Or their threads would connect in the middle of a later test.
+        eraser.flush()
         current_recorder().flush()
 
 
@@ -152,6 +155,8 @@ def database(store):
             if not table.startswith(("auth_permission", "django_content_type")):
                 cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
         cursor.execute("COMMIT")
+    if connection.vendor == "sqlite":
+        delete_records()
     return connection.vendor
 
 

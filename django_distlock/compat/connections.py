@@ -2,45 +2,114 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from functools import cache, wraps
+from typing import Any, Protocol
 
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.base.creation import BaseDatabaseCreation
+
+from django_distlock.compat.hooks import Hook, wrap
 
 _DJANGOS_COMMIT = BaseDatabaseWrapper._commit  # type: ignore[attr-defined]
 
 
-def around_transaction_end(
-    connection: BaseDatabaseWrapper,
-    before: Callable[[bool], bool],
-    after: Callable[[bool], None],
-) -> None:
-    """Call ``before(committing)`` and ``after(committed)`` around each ending.
+class Listener(Protocol):
+    """What hears of one connection's transactions."""
 
-    ``on_commit`` would miss a rollback, a close and a failed commit. ``before``
-    returns True if it has ended the transaction by itself.
+    def ending(self, committing: bool) -> bool:
+        """Return True if the commit has been sent already."""
+
+    def ended(self, committed: bool) -> None: ...
+    def setting_autocommit(self, autocommit: bool) -> None: ...
+    def autocommit_set(self) -> None: ...
+    def savepoint_made(self, sid: str) -> None: ...
+    def savepoint_released(self, sid: str) -> None: ...
+    def rolling_back_to(self, sid: str) -> None: ...
+
+
+class ConnectionMixin:
+    """Methods that take the place of one connection's own, and tell a listener.
+
+    ``on_commit`` would miss a rollback, a close and a failed commit. The methods are
+    set on the object, because engines override them without calling the base class.
     """
 
-    def hook(method: str) -> None:
-        original, committing = getattr(connection, method), method == "_commit"
+    METHODS = (
+        "_commit",
+        "_rollback",
+        "_close",
+        "_savepoint",
+        "_savepoint_commit",
+        "_savepoint_rollback",
+    )
 
-        def hooked() -> None:
-            committed = False
+    def __init__(self, connection: BaseDatabaseWrapper, listener: Listener) -> None:
+        self._connection = connection
+        self._listener = listener
+        self._originals = {name: getattr(connection, name) for name in self.METHODS}
+        for name in self.METHODS:
+            setattr(connection, name, getattr(self, name))
+
+    def _commit(self) -> None:
+        committed = False
+        try:
+            if not self._listener.ending(committing=True):
+                self._originals["_commit"]()
+            committed = True
+        finally:
+            # SQLite keeps a transaction whose commit has failed.
+            still_open = getattr(self._connection.connection, "in_transaction", False)
+            if committed or not still_open:
+                self._listener.ended(committed)
+
+    def _rollback(self) -> None:
+        self._end_without_commit("_rollback")
+
+    def _close(self) -> None:
+        self._end_without_commit("_close")
+
+    def _end_without_commit(self, method: str) -> None:
+        try:
+            self._listener.ending(committing=False)
+            self._originals[method]()
+        finally:
+            self._listener.ended(committed=False)
+
+    def _savepoint(self, sid: str) -> None:
+        self._originals["_savepoint"](sid)
+        self._listener.savepoint_made(sid)
+
+    def _savepoint_commit(self, sid: str) -> None:
+        self._originals["_savepoint_commit"](sid)
+        self._listener.savepoint_released(sid)
+
+    def _savepoint_rollback(self, sid: str) -> None:
+        self._listener.rolling_back_to(sid)
+        self._originals["_savepoint_rollback"](sid)
+
+
+@cache
+def hook_autocommit(listener_of: Callable[[BaseDatabaseWrapper], Listener]) -> None:
+    """Hear of each new connection or transaction, on whichever thread it begins."""
+
+    def wrapper(original: Callable[..., None]) -> Callable[..., None]:
+        @wraps(original)
+        def hooked(
+            connection: Any, autocommit: bool, *args: Any, **kwargs: Any
+        ) -> None:
+            listener = listener_of(connection)
             try:
-                if not before(committing):
-                    original()
-                committed = committing
+                listener.setting_autocommit(autocommit)
+                original(connection, autocommit, *args, **kwargs)
             finally:
-                # SQLite keeps a transaction whose commit has failed.
-                if committed or not (committing and _sqlite_is_open(connection)):
-                    after(committed)
+                listener.autocommit_set()
 
-        setattr(connection, method, hooked)
+        return hooked
 
-    for method in "_commit", "_rollback", "_close":
-        hook(method)
+    wrap(Hook.TRANSACTIONS, BaseDatabaseWrapper, "set_autocommit", wrapper)
 
 
 def commits_plainly(connection: Any) -> bool:
@@ -48,68 +117,8 @@ def commits_plainly(connection: Any) -> bool:
     return type(connection)._commit is _DJANGOS_COMMIT and not connection.queries_logged
 
 
-def _sqlite_is_open(connection: BaseDatabaseWrapper) -> bool:
-    return getattr(connection.connection, "in_transaction", False)
-
-
-def before_call(target: object, method: str, callback: Callable[..., None]) -> None:
-    """Call back with a method's arguments, each time that it is about to run."""
-    original = getattr(target, method)
-
-    @wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        callback(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(target, method, hooked)
-
-
-def after_call(target: object, method: str, callback: Callable[..., None]) -> None:
-    """Call back with a method's arguments, each time that it has succeeded."""
-    original = getattr(target, method)
-
-    @wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        callback(*args, **kwargs)
-        return result
-
-    setattr(target, method, hooked)
-
-
-def after_savepoint(
-    connection: BaseDatabaseWrapper, callback: Callable[[str], None]
-) -> None:
-    """Call back with the id of each new savepoint, ``atomic()``'s or not."""
-    after_call(connection, "_savepoint", callback)
-
-
-def add_execute_wrapper(connection: BaseDatabaseWrapper, wrapper: Any) -> bool:
-    """Wrap a connection's statements for good. Return False if it already was."""
-    if new := wrapper not in connection.execute_wrappers:
-        # First, because execute_wrapper() removes the last when its block ends.
-        connection.execute_wrappers.insert(0, wrapper)
-    return new
-
-
-def around_set_autocommit(
-    connection: BaseDatabaseWrapper,
-    before_off: Callable[[], None],
-    after: Callable[[], None],
-) -> None:
-    """Call ``before_off()`` as a transaction is about to begin, and ``after()``."""
-    original = connection.set_autocommit
-
-    @wraps(original)
-    def hooked(autocommit: bool, *args: Any, **kwargs: Any) -> None:
-        try:
-            if not autocommit:
-                before_off()
-            original(autocommit, *args, **kwargs)
-        finally:
-            after()
-
-    vars(connection)["set_autocommit"] = hooked
+def is_of_this_thread(connection: Any) -> bool:
+    return bool(connection._thread_ident == threading.get_ident())
 
 
 def in_own_transaction(connection: BaseDatabaseWrapper) -> bool:
@@ -166,24 +175,19 @@ def after_atomic_block(
         blocks.on_pop = callback
 
 
-def before_test_database_goes(
-    connection: BaseDatabaseWrapper, callback: Callable[[str], None]
-) -> None:
-    """Call back with a test database's name before the runner drops or copies it."""
-    creation: Any = connection.creation
-    if "_destroy_test_db" in vars(creation):
-        return
-    destroy, clone = creation._destroy_test_db, creation._clone_test_db
+def before_test_database_goes(callback: Callable[[BaseDatabaseWrapper], None]) -> None:
+    """Call back before the test runner drops or copies a connection's database."""
 
-    def destroying(name: str, *args: Any, **kwargs: Any) -> Any:
-        callback(name)
-        return destroy(name, *args, **kwargs)
+    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def hooked(creation: BaseDatabaseCreation, *args: Any, **kwargs: Any) -> Any:
+            callback(creation.connection)
+            return original(creation, *args, **kwargs)
 
-    def cloning(*args: Any, **kwargs: Any) -> Any:
-        callback(connection.settings_dict["NAME"])
-        return clone(*args, **kwargs)
+        return hooked
 
-    creation._destroy_test_db, creation._clone_test_db = destroying, cloning
+    for method in "destroy_test_db", "clone_test_db":
+        wrap(Hook.TEST_DATABASES, BaseDatabaseCreation, method, wrapper)
 
 
 def read_from_primary_when(condition: Callable[[], bool]) -> None:
@@ -191,13 +195,17 @@ def read_from_primary_when(condition: Callable[[], bool]) -> None:
 
     One more entry in DATABASE_ROUTERS would have to be the first, in every project.
     """
-    for_reading: Any = router.db_for_read
 
-    def db_for_read(model: Any, **hints: Any) -> Any:
-        usual = for_reading(model, **hints)
-        return _primary(model, usual, hints) if condition() else usual
+    def wrapper(original: Callable[..., str]) -> Callable[..., str]:
+        def db_for_read(model: Any, **hints: Any) -> str:
+            usual = original(model, **hints)
+            if router.routers and condition():
+                return _primary(model, usual, hints)
+            return usual
 
-    vars(router)["db_for_read"] = db_for_read
+        return db_for_read
+
+    wrap(Hook.ROUTER, router, "db_for_read", wrapper)
 
 
 def _primary(model: Any, usual: str, hints: dict[str, Any]) -> str:
@@ -214,5 +222,6 @@ def _primary(model: Any, usual: str, hints: dict[str, Any]) -> str:
 
 
 def _is_replica(alias: str, primary: str) -> bool:
-    own, other = connections.settings[alias], connections.settings[primary]
-    return bool(own["NAME"] == other["NAME"] or own["TEST"]["MIRROR"] == primary)
+    own = connections.settings[alias]
+    has_same_name = own["NAME"] == connections.settings[primary]["NAME"]
+    return bool(has_same_name or own["TEST"]["MIRROR"] == primary)

@@ -1,15 +1,15 @@
-"""Plain SQL: running it unseen by wrappers and query counts, and telling its kind."""
+"""Our own SQL: running it unseen by wrappers and query counts, and its common parts."""
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-LOCK_NOT_AVAILABLE, DEADLOCK_DETECTED = "55P03", "40P01"
+LOCK_NOT_AVAILABLE = "55P03"
+DEADLOCK_DETECTED = "40P01"
 IN_FAILED_TRANSACTION = "25P02"
 VENDORS = ("postgresql", "mysql", "sqlite")
 #: SQL for each server's clock, in microseconds since 1970.
@@ -23,32 +23,8 @@ ADVISORY_LOCKS = (
     " WHERE locktype = 'advisory' AND objsubid = 1 AND database ="
     " (SELECT oid FROM pg_database WHERE datname = current_database())) AS locks"
 )
-
-
-_LEAD = r"(?:\s|\(|/\*(?:(?!\*/).)*\*/|--[^\n]*\n)*"
-_BEGIN = re.compile(rf"{_LEAD}BEGIN\b", re.I | re.S)
-_CONTROL = re.compile(rf"{_LEAD}(?:BEGIN|COMMIT|ROLLBACK|RELEASE|SET)\b", re.I | re.S)
-_READ = re.compile(
-    rf"{_LEAD}(?:SELECT|SAVEPOINT|SHOW|PRAGMA|VALUES|"
-    r"(?:WITH|EXPLAIN|COPY(?=.*\bTO\s+STDOUT\b))\b"
-    r"(?!.*\b(?:INSERT|(?<!FOR )UPDATE|DELETE|MERGE)\b))",
-    re.I | re.S,
-)
-_CHANGES_ROWS = re.compile(
-    rf"{_LEAD}(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|WITH|COPY)\b", re.I | re.S
-)
-# The servers' own functions that change no row. A holder that has lost its lock must
-# still be able to call them, for instance to release another library's lock.
-_BUILT_IN = (
-    r"pg_\w+|pg_catalog\.\w+|set_config|current_setting|version|found_rows|row_count"
-    r"|last_insert_id|(?:get|release|is_free|is_used)_lock|release_all_locks"
-)
-_CALL = re.compile(
-    rf'{_LEAD}SELECT\s+(\*\s*FROM\s+)?(?!(?:{_BUILT_IN})\s*\()[\w."`]+\s*(?=\()',
-    re.I | re.S,
-)
-_TOKEN = re.compile(r"'[^']*'|/\*.*?\*/|--[^\n]*|[()]|\bFROM\b", re.I | re.S)
-_LATER_WRITE = re.compile(r";\s*(?:INSERT|UPDATE|DELETE|MERGE)\b", re.I)
+#: Keeps Pgpool from sending a query to a standby.
+ON_PRIMARY = "/*NO LOAD BALANCE*/"
 
 
 def text_of(sql: Any, connection: BaseDatabaseWrapper) -> str:
@@ -60,36 +36,10 @@ def text_of(sql: Any, connection: BaseDatabaseWrapper) -> str:
     return str(sql)
 
 
-def is_begin(sql: str) -> bool:
-    return bool(_BEGIN.match(sql))
-
-
-def is_control(sql: str) -> bool:
-    """Return whether a statement only steers a transaction, or changes a setting."""
-    return bool(_CONTROL.match(sql)) and not _LATER_WRITE.search(sql)
-
-
-def is_write(sql: str) -> bool:
-    """Return False only for a statement that is known to change nothing."""
-    harmless = _READ.match(sql) or _CONTROL.match(sql)
-    return not harmless or bool(_LATER_WRITE.search(sql))
-
-
-def changes_rows(sql: str) -> bool:
-    """Return whether a write can run in a transaction, as VACUUM cannot."""
-    return bool(_CHANGES_ROWS.match(sql))
-
-
-def calls_function(sql: str) -> bool:
-    """Return whether it is ``SELECT f()`` or ``SELECT * FROM f()``, which may write."""
-    if not (call := _CALL.match(sql)):
-        return False
-    depth = 0
-    for token in _TOKEN.finditer(sql, call.end()):
-        depth += {"(": 1, ")": -1}.get(token[0], 0)
-        if depth == 0 and token[0].upper() == "FROM":
-            return False  # A query on a table, such as SELECT COUNT(*) FROM t.
-    return True
+def in_pipeline(connection: BaseDatabaseWrapper) -> bool:
+    """Return whether the caller has put psycopg 3 into pipeline mode."""
+    libpq = getattr(connection.connection, "pgconn", None)
+    return libpq is not None and bool(libpq.pipeline_status)
 
 
 def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:
@@ -97,13 +47,21 @@ def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:
     with connection.wrap_database_errors:
         cursor = connection.connection.cursor()
         try:
-            if hasattr(cursor, "pgresult"):  # psycopg 3
+            if connection.vendor != "postgresql":
+                cursor.execute(sql)
+            elif not hasattr(cursor, "pgresult"):  # psycopg2
+                cursor.execute(ON_PRIMARY + sql)
+            elif in_pipeline(connection):
+                # A pipeline takes one statement at a time. The end of this inner one
+                # waits for the results.
+                with connection.connection.pipeline():
+                    for statement in filter(str.strip, sql.split(";")):
+                        cursor.execute(ON_PRIMARY + statement, prepare=False)
+            else:
                 # Several statements cannot be prepared, and it starts at the first.
-                cursor.execute(sql, prepare=False)
+                cursor.execute(ON_PRIMARY + sql, prepare=False)
                 while cursor.nextset():
                     pass
-            else:
-                cursor.execute(sql)
             return cursor.fetchone() if cursor.description else None
         finally:
             cursor.close()

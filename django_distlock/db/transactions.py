@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import atomic
 
 from django_distlock.compat import connections as compat
+from django_distlock.compat.hooks import Hook, installed
 from django_distlock.conf import read_config
 from django_distlock.db.fences import fence_for
 from django_distlock.db.fences.sqlite import SQLiteFence
@@ -27,6 +28,10 @@ from django_distlock.utils.process import at_fork, notice_fork
 
 #: Empty unless some thread is in a transaction: far quicker to ask than Django.
 maybe_open: set[int] = set()
+#: Called before a BEGIN, and before ``writing()`` takes SQLite's write lock.
+before_begin: set[Callable[[Transaction], None]] = set()
+before_locking_rows: set[Callable[[Transaction], None]] = set()
+
 _all: weakref.WeakSet[Transaction] = weakref.WeakSet()
 
 
@@ -39,9 +44,8 @@ class Transaction:
         self.fence = fence_for(connection)
         #: Whether a statement of the caller's has run in it.
         self.used = False
-        #: The guard's, called before BEGIN and before ``writing()`` takes its lock.
-        self.before_begin: Callable[[], None] = lambda: None
-        self.before_locking_rows: Callable[[], None] = lambda: None
+        #: Whether the only such statement was SET TRANSACTION.
+        self.only_configured = False
         #: Called once, with whether a commit is next. They raise only interrupts.
         self.before_end: list[Callable[[bool], None]] = []
         #: Called once, last first, and before any ``on_commit`` callback.
@@ -50,26 +54,22 @@ class Transaction:
         self.backend_state: dict[object, Any] = {}
         #: True while a lock is acquired in a transaction that has run nothing else.
         self.just_begun = False
-        #: In a forked child, the parent's connection, whose transaction is not ours.
-        self.inherited: object = None
+        #: True in a forked child, for as long as the transaction is the parent's.
+        self.inherited = False
+        #: Whether the cursor hook has been there to see all of its statements.
+        self.watched = False
+        self._driver_connection = connection.connection
         self._undo = undo_log(connection)
-        compat.around_transaction_end(connection, self._ending, self._ended)
-        compat.around_set_autocommit(
-            connection, lambda: self.before_begin(), self._autocommit_changed
-        )
-        compat.after_savepoint(connection, self._undo.created)
-        compat.after_call(connection, "savepoint_commit", self._undo.released)
-        compat.before_call(connection, "savepoint_rollback", self._rolling_back_to)
+        compat.ConnectionMixin(connection, self)
         weakref.finalize(self, maybe_open.discard, id(self))
         _all.add(self)
+        if connection.connection is not None and not connection.autocommit:
+            maybe_open.add(id(self))  # It began before we were needed.
+            self.fence.began()
 
     def is_open(self) -> bool:
         """Whether the application, not just a test case, is in a transaction."""
-        connection = self.connection
-        return (
-            compat.in_own_transaction(connection)
-            and connection.connection is not self.inherited
-        )
+        return compat.in_own_transaction(self.connection) and not self.inherited
 
     def can_commit(self) -> bool:
         return self.is_open() and not compat.cannot_commit(self.connection)
@@ -78,11 +78,20 @@ class Transaction:
         connection = self.connection
         return bool(connection.autocommit and connection.connection is not None)
 
+    def is_free(self) -> bool:
+        """Return whether this thread could run SQL of its own on it, in autocommit."""
+        is_ours = compat.is_of_this_thread(self.connection)
+        return is_ours and self.in_autocommit() and not self.fence.is_writing
+
     def is_manual(self) -> bool:
         return compat.is_manual(self.connection)
 
     def is_untouched(self) -> bool:
-        return not self.used and self.fence.is_untouched()
+        """Return whether nothing at all has run in it."""
+        return not self.used and self.fence.is_untouched(watched=self.watched)
+
+    def has_read_nothing(self) -> bool:
+        return self.only_configured or self.is_untouched()
 
     def at_end(self, callback: Callable[[], None]) -> None:
         self.after_end.append(callback)
@@ -96,40 +105,61 @@ class Transaction:
         """
         self._undo.current.callbacks.append(callback)
 
-    def _rolling_back_to(self, sid: str | None) -> None:
-        if sid is not None:  # None is what savepoint() gives where it has made none.
-            self.fence.doubt()  # PostgreSQL frees the locks taken since.
-            self._undo.rolled_back_to(sid)
+    # What the connection tells us
 
-    def _block_ended(self) -> None:
-        if compat.only_in_test_case(self.connection):
-            self._let_go()
+    def setting_autocommit(self, autocommit: bool) -> None:
+        # Django sets autocommit as the first thing on a new connection.
+        if self.connection.connection is not self._driver_connection:
+            self._connected()
+        elif not autocommit:
+            for callback in before_begin:
+                callback(self)
 
-    def connected(self) -> None:
+    def _connected(self) -> None:
         notice_fork()
-        self.inherited = None  # This connection is new, whatever a fork has left.
+        self._driver_connection = self.connection.connection
+        self.inherited = False
         self.fence.connected()
-        self._autocommit_changed()
 
-    def _autocommit_changed(self) -> None:
+    def autocommit_set(self) -> None:
         if self.connection.autocommit or self.connection.connection is None:
             maybe_open.discard(id(self))
-            self._ended(committed=True)
+            self.inherited = False
+            self.ended(committed=True)
         elif id(self) not in maybe_open:
             maybe_open.add(id(self))
-            self.used = False
+            self._reset()
             self.fence.began()
 
-    def _ending(self, committing: bool) -> bool:
+    def savepoint_made(self, sid: str) -> None:
+        self._undo.created(sid)
+
+    def savepoint_released(self, sid: str) -> None:
+        self._undo.released(sid)
+
+    def rolling_back_to(self, sid: str) -> None:
+        self.fence.doubt()  # PostgreSQL frees the locks taken since.
+        self._undo.rolled_back_to(sid)
+
+    def ending(self, committing: bool) -> bool:
         """Return whether the commit has been sent, along with the fence's release."""
         while self.before_end:
             self.before_end.pop()(committing)
         return committing and self.fence.commit_and_release()
 
-    def _ended(self, committed: bool) -> None:
-        self.used = False
+    def ended(self, committed: bool) -> None:
+        self._reset()
         self._undo.ended(committed)
         self._let_go()
+
+    def _reset(self) -> None:
+        self.used = False
+        self.only_configured = False
+        self.watched = Hook.CURSORS in installed
+
+    def _block_ended(self) -> None:
+        if compat.only_in_test_case(self.connection):
+            self._let_go()
 
     def _let_go(self) -> None:
         try:
@@ -140,7 +170,9 @@ class Transaction:
                 _call_all(callbacks)
 
     def forget(self) -> None:
-        self.before_end, self.after_end, self.backend_state = [], [], {}
+        self.before_end = []
+        self.after_end = []
+        self.backend_state = {}
 
 
 def _call_all(callbacks: list[Callable[[], None]]) -> None:
@@ -154,10 +186,17 @@ def _call_all(callbacks: list[Callable[[], None]]) -> None:
 
 
 def transaction_of(connection: BaseDatabaseWrapper) -> Transaction:
-    if "distlock_transaction" not in vars(connection):
-        vars(connection)["distlock_transaction"] = Transaction(connection)
-    transaction: Transaction = vars(connection)["distlock_transaction"]
+    """Return a connection's ``Transaction``, and follow all connections from now on."""
+    transaction: Transaction | None = getattr(connection, "distlock_transaction", None)
+    if transaction is None:
+        follow_connections()
+        transaction = Transaction(connection)
+        connection.distlock_transaction = transaction  # type: ignore[attr-defined]
     return transaction
+
+
+def follow_connections() -> None:
+    compat.hook_autocommit(transaction_of)
 
 
 def open_transactions() -> list[Transaction]:
@@ -176,9 +215,12 @@ def writing(using: str, name: str, timeout: float | None = None) -> Iterator[Non
     """
     with atomic(using):
         current = transaction_of(connections[using])
-        if isinstance(fence := current.fence, SQLiteFence) and current.can_commit():
-            current.before_locking_rows()
-            timeout = read_config("default").timeout if timeout is None else timeout
+        fence = current.fence
+        if isinstance(fence, SQLiteFence) and current.can_commit():
+            for callback in before_locking_rows:
+                callback(current)
+            if timeout is None:
+                timeout = read_config("default").timeout
             deadline = monotonic() + timeout
             while not fence.try_write_lock():  # Each try waits for a moment.
                 if monotonic() >= deadline:
@@ -198,7 +240,7 @@ def _after_fork() -> None:
         transaction.forget()
         transaction.fence.connected()
         transaction.fence.doubt()
-        transaction.inherited = transaction.connection.connection
+        transaction.inherited = not transaction.connection.autocommit
 
 
 at_fork(after_in_child=_after_fork)

@@ -12,20 +12,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import islice
 from typing import Any
 
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
-from django.dispatch import receiver
 
 from django_distlock.compat.caches import fresh_reads
-from django_distlock.compat.connections import add_execute_wrapper
-from django_distlock.compat.cursors import unwrapped_sql
-from django_distlock.db.raw import is_write, text_of
+from django_distlock.db.statements import Statement
 from django_distlock.db.transactions import transaction_of
 from django_distlock.jobs.table import FromNow, Table
+from django_distlock.locks.hooks import watch_statements
 from django_distlock.models.tables import StoredResponse
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import to_bytes
@@ -159,9 +155,7 @@ class Writes:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        for connection in connections.all(initialized_only=True):
-            if connection.connection is not None:
-                _watch_connection(connection)
+        watch_statements(_write_watcher)
         before = _watchers.set((*_watchers.get(), self))
         try:
             yield
@@ -172,83 +166,31 @@ class Writes:
 _watchers: ContextVar[tuple[Writes, ...]] = ContextVar("distlock_writes", default=())
 
 
-def _before_sql(connection: BaseDatabaseWrapper, sql: Any) -> tuple[Writes, ...]:
-    """Announce a write to another database. Return whom to tell of a change."""
-    watchers = _watchers.get()
-    if not watchers or not is_write(text_of(sql, connection)):
-        return ()
-    alias = connection.alias
-    if alias not in connections or connections[alias] is not connection:
-        return ()  # It is a lock store's own.
-    # Keyed work that is nested in other keyed work answers for its own writes.
-    if alias != watchers[-1].using:
-        watchers[-1].before_other(alias)
-    return watchers
+class _WriteWatcher:
+    """Tells the keyed work around the running code of each statement that may write."""
 
+    def before(self, statement: Statement) -> None:
+        watchers = self._concerned(statement)
+        if watchers and statement.may_write():
+            # Keyed work that is nested in other keyed work answers for its own writes.
+            alias = statement.connection.alias
+            if alias != watchers[-1].using:
+                watchers[-1].before_other(alias)
 
-@receiver(unwrapped_sql)
-def _watch_unwrapped(connection: BaseDatabaseWrapper, sql: Any, **kwargs: Any) -> None:
-    for watcher in _before_sql(connection, sql):
-        watcher.note_change(connection)
-
-
-def _watch_sql(
-    execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
-) -> Any:
-    connection = context["connection"]
-    if not (watchers := _before_sql(connection, sql)):
-        return execute(sql, params, many, context)
-    cursor, changed = context["cursor"], True
-    try:
-        result = execute(sql, params, many, context)
-        if str(sql).startswith(("UPDATE", "DELETE")):
-            changed = _found_rows(cursor, connection)
-        return result
-    finally:
-        if changed:
+    def after(self, statement: Statement) -> None:
+        watchers = self._concerned(statement)
+        if watchers and statement.may_have_written():
             for watcher in watchers:
-                watcher.note_change(connection)
+                watcher.note_change(statement.connection)
+
+    def _concerned(self, statement: Statement) -> tuple[Writes, ...]:
+        watchers = _watchers.get()
+        alias = statement.connection.alias
+        if not watchers or alias not in connections:
+            return ()
+        if connections[alias] is not statement.connection:
+            return ()  # It is a lock store's own.
+        return watchers
 
 
-def _found_rows(cursor: Any, connection: BaseDatabaseWrapper) -> bool:
-    if connection.vendor == "sqlite" and cursor.description:
-        # With RETURNING, SQLite counts rows only as they are fetched.
-        cursor.cursor = fetched = _FetchedCursor(cursor.cursor)
-        return fetched.found
-    return bool(cursor.rowcount)
-
-
-class _FetchedCursor:
-    """Stands in for a driver's cursor, whose rows it has fetched ahead."""
-
-    def __init__(self, cursor: Any) -> None:
-        self.cursor: Any = getattr(cursor, "cursor", cursor)  # Never one of these.
-        rows = cursor.fetchall()
-        self.found = bool(rows)
-        self.rows: Iterator[Any] = iter(rows)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("execute"):
-            self.rows = iter(self.cursor)  # The next statement's are fetched as usual.
-        return getattr(self.cursor, name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.rows
-
-    def fetchone(self) -> Any:
-        return next(self.rows, None)
-
-    def fetchmany(self, size: int = 1) -> list[Any]:
-        return list(islice(self.rows, size))
-
-    def fetchall(self) -> list[Any]:
-        return list(self.rows)
-
-
-def _watch_connection(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
-    # This comes after the fence's own wrapper, and so is outside it. Inside, it would
-    # see a write with the fence's SELECT in front.
-    add_execute_wrapper(connection, _watch_sql)
-
-
-connection_created.connect(_watch_connection)
+_write_watcher = _WriteWatcher()

@@ -7,7 +7,6 @@ import from here, and from ``arguments``.
 from django_distlock.locks.api import Keywords, atomic_lock, lock
 from django_distlock.locks.deadlocks import find_cycles
 from django_distlock.locks.handle import Held, lease_left
-from django_distlock.locks.hooks import watch_connection
 from django_distlock.locks.runtime import get_backend, list_records
 from django_distlock.locks.sites import defining_site
 
@@ -21,5 +20,4 @@ __all__ = [
     "lease_left",
     "list_records",
     "lock",
-    "watch_connection",
 ]

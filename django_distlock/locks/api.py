@@ -9,15 +9,13 @@ from __future__ import annotations
 
 import copy
 import functools
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, cast
-from weakref import ref
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connections, transaction
 
 from django_distlock.db.fences.sqlite import Locked, SQLiteFence
@@ -27,7 +25,8 @@ from django_distlock.db.transactions import (
     open_transactions,
     transaction_of,
 )
-from django_distlock.exceptions import LockTimeout
+from django_distlock.locks import hooks
+from django_distlock.locks.acquisition import Acquisition, current_owner
 from django_distlock.locks.arguments import (
     DEFAULT_OPTIONS,
     Timeout,
@@ -35,10 +34,11 @@ from django_distlock.locks.arguments import (
     filler,
     lock_options,
 )
-from django_distlock.locks.events import open_blocks
+from django_distlock.locks.blocks import OpenBlock, close_block, open_block
+from django_distlock.locks.fence_records import erase_records
 from django_distlock.locks.fence_waits import fence_timed_out
-from django_distlock.locks.guard import erase_records, guard_of, has_records
-from django_distlock.locks.handle import Acquisition, Held, current_owner
+from django_distlock.locks.guard import Guard
+from django_distlock.locks.handle import Held, call_on_lost
 from django_distlock.locks.sites import calling_site, defining_site
 from django_distlock.locks.waiting import Busy
 from django_distlock.utils.clock import monotonic
@@ -49,8 +49,10 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: Seconds for which ``atomic_lock`` keeps its names while it waits for SQLite.
-SQLITE_TURN = 0.25
+#: Seconds for which ``atomic_lock`` waits for SQLite's write lock at a time: while it
+#: has its names, and the least and the most while it does not.
+WITH_NAMES = 0.002
+WITHOUT_NAMES = (0.02, 0.25)
 NO_ASYNC = (
     "atomic_lock cannot be used in async code, as Django has no async transactions."
     " Put the block in a sync function and call that with sync_to_async(), or use"
@@ -83,13 +85,15 @@ class BaseLock:
         #: What they show if a method is spawned, and so has no caller.
         self._made_at = calling_site()
         #: The open blocks, of all threads and tasks that share this object.
-        self._entered: list[tuple[Acquisition, Held]] = []
+        self._entered: list[tuple[Acquisition, OpenBlock, Held]] = []
 
     def filled(self, templates: Mapping[str, str], site: str) -> Self:
         """Return a copy for the names of one decorated call: ``{name: template}``."""
         other = copy.copy(self)
-        other.names, other._entered = clean_names(list(templates)), []
-        other._templates, other._site = templates, site
+        other.names = clean_names(list(templates))
+        other._entered = []
+        other._templates = templates
+        other._site = site
         return other
 
     def at_once(self) -> Self:
@@ -105,68 +109,79 @@ class BaseLock:
 
     def _with(self, **changes: Any) -> Self:
         other = copy.copy(self)
-        other._options, other._entered = replace(self._options, **changes), []
+        other._options = replace(self._options, **changes)
+        other._entered = []
         return other
 
     def _new(self, owner: object) -> Acquisition:
         site = self._site or calling_site() or self._made_at
-        return Acquisition(self.names, self._options, owner, site, self._templates)
+        options = self._options
+        acquisition = Acquisition(self.names, options, owner, site, self._templates)
+        if options.on_lost:
+            acquisition.on_lost = call_on_lost
+        return acquisition
+
+    def _new_block(self) -> Acquisition:
+        if not hooks.this_thread.is_ready:
+            hooks.install()
+        return self._new(current_owner())
 
     def _acquire_in(
-        self, transactions: list[Transaction], acquisition: Acquisition
+        self,
+        transactions: list[Transaction],
+        acquisition: Acquisition,
+        *,
+        only_if_free: bool = False,
     ) -> None:
         """Acquire inside the open transactions, and keep the lock until they end."""
-        options, write_lock = self._options, ""
-        around = transactions if options.until_commit and options.limit == 1 else []
-        own = around[0] if len(around) == 1 and options.on_own_connection else None
-        for outer in transactions:
-            if outer.fence.has_write_lock():
-                write_lock = outer.connection.alias
-                break
+        options = self._options
+        write_lock = _sqlite_write_lock(transactions)
+        if not options.until_commit or options.limit > 1:
+            transactions = []
+        # A store can keep the lock in a transaction, if no other has to keep it too.
+        own = None
+        if len(transactions) == 1 and options.on_own_connection:
+            own = transactions[0]
         try:
-            for outer in around:
+            # Asked first, since the store may run SQL of its own in them.
+            unread = []
+            for outer in transactions:
                 outer.just_begun = outer.is_untouched()
-            acquisition.acquire(own, write_lock)
-            deadline = acquisition.asked + acquisition.timeout
-            for outer in around:
+                if outer.just_begun or outer.only_configured:
+                    unread.append(outer)
+            acquisition.acquire(own, write_lock, only_if_free=only_if_free)
+            for outer in transactions:
                 if outer.fence.at_entry and outer.can_commit():
-                    guard = guard_of(outer.connection)
-                    guard.enter(acquisition, deadline, untouched=outer.just_begun)
+                    Guard(outer).enter(acquisition, untouched=outer in unread)
             acquisition.check()
-            for outer in around:
+            for outer in transactions:
                 acquisition.keep_until_end_of(outer)
         except BaseException:
             acquisition.release()
             raise
         finally:
-            for outer in around:
+            for outer in transactions:
                 outer.just_begun = False
 
     def _open(self, acquisition: Acquisition) -> Held:
-        held, acquisition.in_block = Held(acquisition), True
-        if self._options.limit == 1:  # A semaphore protects no data.
-            open_blocks.set((*open_blocks.get(), ref(acquisition)))
-        self._entered.append((acquisition, held))
+        held = Held(acquisition)
+        self._entered.append((acquisition, open_block(acquisition), held))
         return held
 
-    def _close(self) -> Acquisition:
+    def _close(self, error: BaseException | None) -> Acquisition:
         """Return the caller's innermost block, which is no longer open."""
         entered = self._entered.copy()  # Other threads may change it.
-        entry = entered[-1]
         if len(entered) > 1:
             owner = current_owner()
-            entry = next((e for e in reversed(entered) if e[0].owner is owner), entry)
-        self._entered.remove(entry)
-        acquisition, around = entry[0], open_blocks.get()
-        acquisition.in_block = False
-        if around and around[-1]() is acquisition:
-            open_blocks.set(around[:-1])
-        else:  # Generators can leave their blocks in any order.
-            open_blocks.set(tuple(b for b in around if b() not in (acquisition, None)))
+            entered = [each for each in entered if each[0].owner is owner] or entered
+        self._entered.remove(entered[-1])
+        acquisition, block, _ = entered[-1]
+        close_block(acquisition, block, error)
         return acquisition
 
     def _decorate(self, function: F) -> F:
-        names, site = filler(self.names, function), defining_site(function)
+        names = filler(self.names, function)
+        site = defining_site(function)
 
         def for_call(args: Any, kwargs: Any) -> Any:
             return self.filled(names(*args, **kwargs), site)
@@ -184,6 +199,14 @@ class BaseLock:
         return cast(F, alocked if iscoroutinefunction(function) else locked)
 
 
+def _sqlite_write_lock(transactions: list[Transaction]) -> str:
+    """Return the alias of a database whose one write lock the caller has, if any."""
+    for each in transactions:
+        if each.fence.has_write_lock():
+            return each.connection.alias
+    return ""
+
+
 class lock(BaseLock):
     """A lock on one or more names, across processes and hosts.
 
@@ -192,7 +215,7 @@ class lock(BaseLock):
     """
 
     def __enter__(self) -> Held:
-        acquisition = self._new(current_owner())
+        acquisition = self._new_block()
         if maybe_open:
             self._acquire_in(open_transactions(), acquisition)
         else:
@@ -205,18 +228,17 @@ class lock(BaseLock):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        acquisition = self._close()
-        inherited = acquisition.runtime.inherited
+        acquisition = self._close(error)
         try:
-            if acquisition.fences and not inherited:
+            if acquisition.fences:
                 erase_records(acquisition)
         finally:
             acquisition.release()
-        if kind is None and not inherited:
+        if kind is None and not acquisition.runtime.inherited:
             acquisition.check()
 
     async def __aenter__(self) -> Held:
-        acquisition = self._new(current_owner())
+        acquisition = self._new_block()
         await acquisition.aacquire()
         return self._open(acquisition)
 
@@ -226,14 +248,13 @@ class lock(BaseLock):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        acquisition = self._close()
-        inherited = acquisition.runtime.inherited
+        acquisition = self._close(error)
         try:
-            if acquisition.fences and has_records(acquisition) and not inherited:
-                await sync_to_async(erase_records)(acquisition)
+            if acquisition.fences:
+                erase_records(acquisition)
         finally:
             await acquisition.arelease()
-        if kind is None and not inherited:
+        if kind is None and not acquisition.runtime.inherited:
             acquisition.check()
 
     def __call__(self, function: F) -> F:
@@ -283,8 +304,8 @@ class atomic_lock(BaseLock):
         self._atomic = transaction.atomic(using)
 
     def __enter__(self) -> Held:
+        acquisition = self._new_block()
         own = transaction_of(connections[self.using])
-        acquisition = self._new(current_owner())
         if own.is_open():
             self._lock_then_begin(acquisition, own)
             return self._open(acquisition)
@@ -306,7 +327,7 @@ class atomic_lock(BaseLock):
         except BaseException:
             acquisition.release()
             raise
-        self._fence(acquisition, own, acquisition.asked + acquisition.timeout)
+        self._fence(acquisition, own)
 
     def _begin_then_lock(self, acquisition: Acquisition, own: Transaction) -> None:
         """For a store that keeps the lock in the transaction itself."""
@@ -315,53 +336,88 @@ class atomic_lock(BaseLock):
             self._atomic.__enter__()
         except OperationalError as error:
             raise acquisition.runtime.backend.unavailable(error) from error
+        if own.is_open():
+            outer.append(own)
         try:
-            self._acquire_in([*outer, own] if own.is_open() else outer, acquisition)
+            self._acquire_in(outer, acquisition)
         except BaseException as error:
             self._end(acquisition, error)
             raise
         if not self._options.until_commit:  # Otherwise _acquire_in() has fenced it.
-            self._fence(acquisition, own, acquisition.asked + acquisition.timeout)
+            self._fence(acquisition, own)
 
     def _lock_in_turns(
         self, acquisition: Acquisition, own: Transaction, fence: SQLiteFence
     ) -> Acquisition:
-        """Wait for SQLite's write lock in short turns, with the names free between.
+        """Get the names and SQLite's write lock, and never wait for one with the other.
 
-        Whoever has the write lock may be waiting for one of our names.
+        Whoever has the write lock may be waiting for one of our names, and the reverse.
         """
-        asked = acquisition.asked
-        deadline = asked + acquisition.timeout
+        outer = open_transactions()
         own.connection.ensure_connection()
-        own.before_begin()  # The blocks around this one wait by their own timeouts.
+        Guard(own).before_begin()  # The blocks around this one have their own timeouts.
         while True:
-            self._acquire_in(open_transactions(), acquisition)
-            turn = min(SQLITE_TURN, max(deadline - monotonic(), 0.02))
+            self._acquire_in(outer, acquisition)
             try:
-                try:
-                    with fence.briefly(turn):
-                        self._atomic.__enter__()
-                except BaseException:
-                    acquisition.release()
-                    raise
-                self._fence(acquisition, own, monotonic() + turn)
-            except (Locked, LockTimeout) as error:
-                if monotonic() >= deadline:
-                    raise fence_timed_out(acquisition, self.using) from error
-                time.sleep(0.001)
-            else:
-                return acquisition
-            acquisition = self._new(acquisition.owner)
-            acquisition.asked = asked
+                has_begun = self._try_begin(own, fence, WITH_NAMES)
+            except BaseException:
+                acquisition.release()
+                raise
+            if has_begun:
+                break
+            acquisition.release()
 
-    def _fence(
-        self, acquisition: Acquisition, own: Transaction, deadline: float
+            acquisition = self._again(acquisition)
+            self._wait_to_begin(acquisition, own, fence)
+            try:
+                self._acquire_in(outer, acquisition, only_if_free=True)
+                break
+            except BaseException as error:
+                self._end(acquisition, error)
+                if not isinstance(error, Busy):
+                    raise
+            acquisition = self._again(acquisition)
+        self._fence(acquisition, own)
+        return acquisition
+
+    def _again(self, earlier: Acquisition) -> Acquisition:
+        acquisition = self._new(earlier.owner)
+        acquisition.asked = earlier.asked
+        return acquisition
+
+    def _wait_to_begin(
+        self, acquisition: Acquisition, own: Transaction, fence: SQLiteFence
     ) -> None:
+        least, most = WITHOUT_NAMES
+        while True:
+            seconds = min(max(acquisition.deadline - monotonic(), least), most)
+            if self._try_begin(own, fence, seconds):
+                return
+            if monotonic() >= acquisition.deadline:
+                raise fence_timed_out(acquisition, self.using)
+
+    def _try_begin(self, own: Transaction, fence: SQLiteFence, seconds: float) -> bool:
+        """Begin the transaction with SQLite's write lock, or leave none open."""
+        try:
+            with fence.briefly(seconds):  # With transaction_mode IMMEDIATE, this waits.
+                self._atomic.__enter__()
+        except Locked:
+            return False
+        is_exclusive = self._options.limit == 1 and not self._options.shared
+        has_begun = False
+        try:
+            needs_lock = is_exclusive and own.can_commit()
+            has_begun = not needs_lock or fence.try_write_lock(seconds)
+        finally:
+            if not has_begun:
+                self._atomic.__exit__(Locked, None, None)
+        return has_begun
+
+    def _fence(self, acquisition: Acquisition, own: Transaction) -> None:
         """Fence the transaction that has just begun, or end it."""
         try:
             if self._options.limit == 1 and own.can_commit():
-                guard = guard_of(own.connection)
-                guard.enter(acquisition, deadline, untouched=own.is_untouched())
+                Guard(own).enter(acquisition, untouched=own.has_read_nothing())
             acquisition.check()
         except BaseException as error:
             self._end(acquisition, error)
@@ -373,10 +429,9 @@ class atomic_lock(BaseLock):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        acquisition = self._close()
+        acquisition = self._close(error)
         try:
-            if not acquisition.runtime.inherited:
-                erase_records(acquisition)  # Usually only other databases have any.
+            erase_records(acquisition)  # Usually only other databases have any.
             if error is None:
                 acquisition.check()
         except BaseException as failure:

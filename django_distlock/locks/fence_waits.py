@@ -9,20 +9,21 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from django.db import Error
 
 from django_distlock.db.fences import Fence, FenceRecord
-from django_distlock.db.fences.base import Recorded
+from django_distlock.db.fences.base import Recorded, Records
 from django_distlock.db.transactions import Transaction, open_transactions
 from django_distlock.exceptions import BackendUnavailable, LockTimeout
 from django_distlock.locks import events
+from django_distlock.locks.acquisition import Acquisition
 from django_distlock.locks.deadlocks import Wait, deadlock_error, monitor
-from django_distlock.locks.handle import Acquisition
 from django_distlock.locks.renewal import may_renew
+from django_distlock.records import LockRecord
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import backoff
 
@@ -51,6 +52,10 @@ class Use(NamedTuple):
                 claim = self.block.claims[self.record.names[key]]
                 claim.lose("another holder has used the database since")
 
+    def verify(self, found: Records) -> None:
+        """Mark the locks as lost whose records are not among those found."""
+        self.overtaken(key for key, _ in self.record.as_stored - found)
+
     def is_current(self) -> bool:
         """Make sure that a holder who is out of date does not evict its successor."""
         block = self.block
@@ -66,12 +71,37 @@ class Use(NamedTuple):
         if claims := [c for c in self.block.claims.values() if may_renew(c)]:
             self.block.runtime.backend.renew(claims)
 
+    def waiters(self) -> list[LockRecord]:
+        """Ask the store who waits for the block's names."""
+        names = self.block.names
+        records = []
+        with suppress(BackendUnavailable):
+            backend = self.block.runtime.backend
+            records = (
+                backend.records(names[0]) if len(names) == 1 else backend.records()
+            )
+        return [r for r in records if r.state == "waiting" and r.name in names]
+
+
+@contextmanager
+def as_writer(uses: list[Use], fence: Fence) -> Iterator[None]:
+    """Tell the blocks' other threads who it is that has the fence's lock."""
+    try:
+        for use in uses:
+            use.record.writers.add(fence)
+        yield
+    finally:
+        for use in uses:
+            use.record.writers.discard(fence)
+
 
 class FenceWaiter:
     def __init__(self, transaction: Transaction) -> None:
         self.transaction = transaction
         self.fence = transaction.fence
         self.alias = transaction.connection.alias
+        #: The id of a claim that was seen to wait for us with SQLite's write lock.
+        self._suspect = ""
 
     def wait(
         self,
@@ -85,58 +115,92 @@ class FenceWaiter:
         It returns ``None`` if waiting has no point: the caller holds the fence through
         another connection, or has lost a lock.
         """
-        if (result := attempt()) is not None:
+        result = attempt()
+        if result is not None:
             return result
-        started, block = monotonic(), uses[-1].block
+        if deadline is None:
+            deadline = monotonic() + self._timeout(uses)
+        block = uses[-1].block
+        wait = Wait(block.claims[block.names[0]], block.options.backend)
+        if self.fence.by_name:
+            return self._repeat(uses, attempt, deadline, wait)
+        # Any writer can have SQLite's lock, and may be waiting for our name.
+        wait.database = self.alias
+        try:
+            monitor.add(wait)
+            return self._repeat(uses, attempt, deadline, wait)
+        finally:
+            monitor.remove(wait)
+
+    def _timeout(self, uses: list[Use]) -> float:
+        has_records = all(use.record.state is Recorded.YES for use in uses)
+        if self.fence.by_name and has_records:
+            return math.inf  # It ends as overtaken, or behind its own threads.
         timeout = min(use.block.timeout for use in uses)
         if self.transaction.in_autocommit():
-            timeout = max(timeout, self.fence.least_wait())
-        if self.fence.by_name and all(u.record.state is Recorded.YES for u in uses):
-            timeout = math.inf  # It ends as overtaken, or behind its own threads.
-        deadline = started + timeout if deadline is None else deadline
-        wait = Wait(block.claims[block.names[0]], block.options.backend)
-        with ExitStack() as stack:
-            if not self.fence.by_name:
-                # Any writer can have SQLite's lock, and may be waiting for our name.
-                wait.database = self.alias
-                stack.callback(monitor.remove, wait)
-                monitor.add(wait)
-            for gap in backoff(0.001, 0.05):
-                if any(use.record.writers - {self.fence} for use in uses):
-                    # Another of the block's threads has it, which is no time lost.
-                    now = monotonic()
-                    started, deadline = now, max(deadline, now + OWN_WRITE_GAP)
-                if self._held_elsewhere(uses) or self._overtaken(uses, started):
-                    break
-                if wait.must_give_up:
-                    waited = monotonic() - started
-                    events.report_incident("deadlock", wait.alias, wait.claim, waited)
-                    raise deadlock_error(wait.cycle)
-                if monotonic() >= deadline:
-                    raise fence_timed_out(block, self.alias)
-                time.sleep(min(gap, max(0, deadline - monotonic())))
-                if (result := attempt()) is not None:
-                    break
+            return max(timeout, self.fence.least_wait())
+        return timeout
+
+    def _repeat(
+        self,
+        uses: list[Use],
+        attempt: Callable[[], T | None],
+        deadline: float,
+        wait: Wait,
+    ) -> T | None:
+        started = monotonic()
+        gaps = backoff(0.001, 0.05)
+        result = None
+        while result is None:
+            if any(use.record.writers - {self.fence} for use in uses):
+                # Another of the block's threads has it, which is no time lost.
+                started = monotonic()
+                deadline = max(deadline, started + OWN_WRITE_GAP)
+            if self._held_elsewhere(uses) or self._overtaken(uses, started):
+                return None
+            if cycle := self._cycle(uses, wait):
+                events.report_incident("deadlock", wait.alias, wait.claim)
+                raise deadlock_error(cycle)
+            if monotonic() >= deadline:
+                # The monitor has reported the seconds of a wait that it knows.
+                seconds = 0 if wait.database else monotonic() - wait.started
+                events.report_incident("timeout", wait.alias, wait.claim, seconds)
+                raise fence_timed_out(uses[-1].block, self.alias)
+            time.sleep(min(next(gaps), max(0, deadline - monotonic())))
+            result = attempt()
         return result
+
+    def _cycle(self, uses: list[Use], wait: Wait) -> list[LockRecord]:
+        """Return the deadlock that this wait is in, if it is sure of one.
+
+        The monitor finds any. But if SQLite's writer waits for one of our names, every
+        other writer is held up too, so that is looked for here and at once.
+        """
+        if wait.must_give_up:
+            return wait.cycle
+        if not wait.database:
+            return []
+        suspect = self._suspect
+        self._suspect = ""
+        for use in uses:
+            for waiter in use.waiters():
+                if waiter.write_lock == self.alias:
+                    if waiter.id == suspect:  # Once might be a caller that only tries.
+                        return [wait.record(), waiter]
+                    self._suspect = waiter.id
+        return []
 
     def _held_elsewhere(self, uses: list[Use]) -> bool:
         """Whether the caller has the fence through another alias, or another thread."""
-        fence = self.fence
         this_thread = {transaction.fence for transaction in open_transactions()}
-        for other in this_thread.union(*(use.record.fences for use in uses)) - {fence}:
-            keys = [u.record.keys for u in uses if u.record.keys <= other.ever_held]
-            if other.address == fence.address:
-                if keys or (other in this_thread and other.has_write_lock()):
-                    return True
-            elif keys and self._is_one_database(other, min(keys[0])[0]):
-                return True
-        return False
-
-    def _is_one_database(self, other: Fence, key: int) -> bool:
-        """Recognize this database at another address, such as its pooler's."""
-        if self.fence.by_name and type(other) is type(self.fence):
-            with suppress(Error):  # The other's transaction may have failed.
-                return bool(other.holders(key) & self.fence.holders(key))
+        others = this_thread.union(*(use.record.fences for use in uses))
+        for other in others - {self.fence}:
+            has_write_lock = other in this_thread and other.has_write_lock()
+            for use in uses:
+                if has_write_lock or use.record.keys <= other.ever_held:
+                    with suppress(Error):  # Our own transaction may have failed.
+                        if self.fence.is_held_by(other, min(use.record.names)):
+                            return True
         return False
 
     def _overtaken(self, uses: list[Use], started: float) -> bool:
@@ -151,7 +215,8 @@ class FenceWaiter:
 
 
 def fence_timed_out(block: Acquisition, alias: str) -> LockTimeout:
-    name, timeout = block.names[0], block.timeout
+    name = block.names[0]
+    timeout = block.timeout
     return LockTimeout(
         f"Lock {name!r} was still fenced after {timeout:g} s: an earlier"
         f" transaction on database {alias!r} is still open.",

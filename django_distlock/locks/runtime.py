@@ -17,11 +17,15 @@ from functools import partial
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.module_loading import import_string
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import EXPIRED, FORGOTTEN, Claim, Stage, read_note
+from django_distlock.compat.connections import before_test_database_goes
 from django_distlock.conf import BackendConfig, read_config
+from django_distlock.db.fences.eraser import eraser
+from django_distlock.db.fences.sqlite import delete_files
 from django_distlock.exceptions import BackendUnavailable, ClientMissing
 from django_distlock.locks import events
 from django_distlock.locks.renewal import LeaseRenewer
@@ -226,6 +230,7 @@ def get_runtime(alias: str) -> Runtime:
     runtime = Runtime(_load_backend(read_config(alias)))
     if _exiting and threading.current_thread() is not threading.main_thread():
         raise runtime.closed_error()  # Nobody would be left to release its lock.
+    before_test_database_goes(_leave_test_database)
     _alive.add(runtime)
     return runtimes.setdefault(alias, runtime)
 
@@ -277,6 +282,14 @@ def close(which: Callable[[BaseBackend], bool] = lambda backend: True) -> None:
         if which(runtime.backend):
             _alive.discard(runtime)
             runtime.close()
+
+
+def _leave_test_database(connection: BaseDatabaseWrapper) -> None:
+    """Close our connections to a database, and delete the files that we keep by it."""
+    eraser.flush()
+    close(lambda backend: backend.database == connection.alias)
+    if connection.vendor == "sqlite":
+        delete_files(connection.settings_dict["NAME"])
 
 
 @atexit.register

@@ -9,7 +9,6 @@ that has done more is left alone.
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,25 +16,17 @@ from typing import Any
 
 from django.core.signals import request_started
 from django.db import connections
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import Atomic, get_connection
-from django.dispatch import receiver
 
-from django_distlock.compat.connections import add_execute_wrapper, must_roll_back
-from django_distlock.compat.cursors import unwrapped_sql
+from django_distlock.compat.connections import must_roll_back
 from django_distlock.compat.views import request_transactions
-from django_distlock.db.raw import is_write, text_of
+from django_distlock.db.statements import Statement
 from django_distlock.db.transactions import Transaction, transaction_of
 from django_distlock.exceptions import StaleSnapshot
+from django_distlock.locks.hooks import watch_statements
 from django_distlock.views.calls import ViewCall
 
-#: SQL that leaves nothing in its transaction. A SELECT without FROM calls a function.
-_PLAIN = re.compile(
-    r"\s*(SAVEPOINT|RELEASE|ROLLBACK TO|SET (?!LOCAL|TRANSACTION|CONSTRAINTS)"
-    r"|\(*SELECT\b(?!.*\bFOR (UPDATE|SHARE|KEY|NO KEY)\b).*\bFROM\b)",
-    re.I | re.S,
-)
-#: The ``atomic()`` blocks in which any other SQL has run.
+#: The ``atomic()`` blocks in which SQL has left a change, a lock or a setting.
 _changed: weakref.WeakSet[Atomic] = weakref.WeakSet()
 
 
@@ -62,7 +53,7 @@ def has_only_read(block: Atomic) -> bool:
     """Return whether a commit of the block would be the same as a rollback."""
     connection = get_connection(block.using)
     return (
-        _note_changes in connection.execute_wrappers
+        transaction_of(connection).watched
         and block not in _changed
         and not connection.run_on_commit
         and not must_roll_back(connection)
@@ -110,27 +101,23 @@ def _restart(blocks: Sequence[Atomic]) -> bool:
     return bool(blocks)
 
 
-@receiver(unwrapped_sql)
-def _note_sql(connection: BaseDatabaseWrapper, sql: Any, **kwargs: Any) -> None:
-    blocks = connection.atomic_blocks
-    if blocks and blocks[-1] not in _changed:
-        text = text_of(sql, connection)
-        if is_write(text) or not _PLAIN.match(text):
+class _ChangeWatcher:
+    def before(self, statement: Statement) -> None:
+        blocks = statement.connection.atomic_blocks
+        if blocks and blocks[-1] not in _changed and statement.traits.leaves_traces:
             _changed.update(blocks)
 
+    def after(self, statement: Statement) -> None:
+        pass
 
-def _note_changes(
-    execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
-) -> Any:
-    _note_sql(context["connection"], sql)
-    return execute(sql, params, many, context)
+
+_change_watcher = _ChangeWatcher()
 
 
 def _watch_connections(**kwargs: Any) -> None:
-    """Have this thread's connections note what their transactions do."""
-    for alias, database in connections.settings.items():
-        if database["ATOMIC_REQUESTS"]:
-            add_execute_wrapper(connections[alias], _note_changes)
+    """Have connections note what the requests' transactions do."""
+    if any(database["ATOMIC_REQUESTS"] for database in connections.settings.values()):
+        watch_statements(_change_watcher)
 
 
 request_started.connect(_watch_connections)

@@ -21,7 +21,7 @@ from django_distlock import (
     lock,
 )
 from django_distlock.backends import sessions
-from django_distlock.db.fences.postgresql import watch_client_sql
+from django_distlock.db.fences.postgresql_table import watch_client_sql
 from django_distlock.db.transactions import transaction_of
 from django_distlock.locks import get_backend
 from tests.app.models import Tally

@@ -12,6 +12,7 @@ from django_distlock import LockLost, atomic_lock, lock
 from django_distlock.decorators import lock_view
 from django_distlock.utils.process import identity
 from tests.app.models import Tally
+from tests.support.fence import holders
 from tests.support.locks import in_thread, switch_off_fence
 from tests.support.sites import current_site
 from tests.support.stores import STORES
@@ -164,8 +165,7 @@ def test_a_late_write_is_refused_though_the_store_granted_twice(shape, pk, rival
         assert value(pk) == 10
     shape(pk, lambda: None)
     assert value(pk) == 11
-    holders = [holder for (holder,) in sql("SELECT holder FROM django_distlock_fence")]
-    assert not [holder for holder in holders if identity().token in holder]
+    assert not [holder for holder in holders() if identity().token in holder]
 
 
 @pytest.mark.stores(*STORES)

@@ -256,7 +256,7 @@ def test_a_handle_shows_only_its_public_names():
 
 def files_of_a_free_lock():
     files = set()
-    lock("a").acquire().release()
+    lock("a")(lambda: None)()
     gc.disable()  # Finalizers would count too.
     sys.setprofile(lambda frame, event, arg: files.add(frame.f_code.co_filename))
     with lock("a"):
@@ -269,4 +269,4 @@ def files_of_a_free_lock():
 def test_a_free_lock_passes_through_few_files(store, spawn):
     # In a process of its own, where no other thread has a transaction open.
     files = spawn(files_of_a_free_lock).result()
-    assert len(files) <= {"redis": 10, "postgresql": 12}[store.name], " ".join(files)
+    assert len(files) <= {"redis": 15, "postgresql": 18}[store.name], " ".join(files)

@@ -109,6 +109,7 @@ def test_a_counter_on_a_parents_column_is_refused(declare):
         declare("Child", StockMixin, parent, stock_field="count")
 
 
+@pytest.mark.stores("postgresql", "mysql")
 def test_a_database_that_takes_no_fence_records_is_flagged(database):
     def ids():
         found = check_fence_tables(databases=["default"])

@@ -11,6 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from django_distlock import LockLost, LockTimeout, atomic_lock, lock
 from django_distlock.locks import fence_waits
 from tests.app.models import Tally
+from tests.support.fence import overtake
 from tests.support.locks import in_thread
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
@@ -103,10 +104,6 @@ def copy_to():
 
 def values():
     return [value for (value,) in sql("SELECT value FROM app_tally ORDER BY id")]
-
-
-def overtake():
-    sql("UPDATE django_distlock_fence SET holder = 'successor'")
 
 
 @pytest.mark.parametrize("logged", [False, True])

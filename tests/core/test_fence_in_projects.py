@@ -2,14 +2,13 @@
 
 import asyncio
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from contextvars import copy_context
 from unittest.mock import patch
 
 import pytest
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import (
-    DatabaseError,
     IntegrityError,
     connection,
     connections,
@@ -19,29 +18,18 @@ from django.db import (
 
 from django_distlock import LockLost, StaleSnapshot, atomic_lock, lock
 from django_distlock.db import raw
-from django_distlock.db.fences import base, fence_for, sqlite
+from django_distlock.db.fences import fence_for, sqlite
+from django_distlock.db.fences.eraser import eraser
 from django_distlock.locks import fence_waits
 from tests.app.models import Entry, Tally
+from tests.support.fence import leave_old_record, overtake, records
 from tests.support.locks import in_thread
 from tests.support.proxy import Proxy
 from tests.support.servers import eventually
+from tests.support.sites import alias
 from tests.support.stores.databases import sql
 
 pytestmark = pytest.mark.usefixtures("database")
-
-
-def records():
-    return sql("SELECT COUNT(*) FROM django_distlock_fence")[0][0]
-
-
-@contextmanager
-def alias(name, **changes):
-    connections.settings[name] = connections.settings["default"] | changes
-    try:
-        yield connections[name]
-    finally:
-        connections[name].close()
-        del connections[name], connections.settings[name]
 
 
 @pytest.mark.stores("postgresql", "mysql")
@@ -56,7 +44,7 @@ def test_one_database_at_two_addresses_does_not_fence_itself(store):
             with transaction.atomic():
                 Tally.objects.create()
                 Tally.objects.using("direct").create()
-    assert (Tally.objects.count(), records()) == (5, 0)
+        assert (Tally.objects.count(), records()) == (5, 0)
 
 
 @pytest.mark.stores("postgresql", "mysql")
@@ -98,14 +86,16 @@ def test_a_slow_write_by_one_of_a_blocks_threads_is_no_successor(database, monke
 
 
 @pytest.mark.stores("postgresql", "mysql")
-def test_a_later_holders_open_transaction_means_lost_even_with_no_timeout(monkeypatch):
+def test_a_later_holders_open_transaction_means_lost_even_with_no_timeout(
+    store, monkeypatch
+):
     monkeypatch.setattr(fence_waits, "OVERTAKEN_AFTER", 0.1)
     with closing(connections.create_connection("default")) as successor:
         successor.set_autocommit(False)
         with pytest.raises(LockLost), lock("a", timeout=0):
             Tally.objects.count()
             fence = fence_for(successor)
-            ((key,),) = sql("SELECT id FROM django_distlock_fence")
+            key = fence.key(store.prefix, "a")
             fence.try_lock([(key, False)], untouched=True)
             with transaction.atomic():
                 Tally.objects.create()
@@ -142,22 +132,22 @@ def test_a_first_transaction_made_by_hand_can_be_rolled_back():
 def test_sql_that_is_no_str_is_told_apart_too():
     from django.db.backends.postgresql.psycopg_any import sql as composing
 
-    def spy(execute, *args):
-        fenced.append(sql("SELECT 1 FROM pg_locks WHERE mode = 'ShareLock'"))
-        return execute(*args)
+    def run(template):
+        cursor.execute(
+            composing.SQL(template).format(composing.Identifier("app_tally"))
+        )
 
-    table, fenced = composing.Identifier("app_tally"), []
     with pytest.raises(LockLost), lock("a"), connection.cursor() as cursor:
         Tally.objects.create()
-        with connection.execute_wrapper(spy):
-            cursor.execute(composing.SQL("UPDATE {} SET value = 1").format(table))
-            cursor.execute(b"UPDATE app_tally SET value = 2")
-        sql("UPDATE django_distlock_fence SET holder = 'successor'")
-        cursor.execute(composing.SQL("SELECT value FROM {}").format(table))
-        fenced.append(cursor.fetchall() == [(2,)])
+        run("UPDATE {} SET value = value + 1")
+        cursor.execute(b"UPDATE app_tally SET value = value + 1")
+        overtake()
+        run("SELECT value FROM {}")
+        read = cursor.fetchall()
+        with pytest.raises(LockLost):
+            run("DELETE FROM {}")
         cursor.execute(b"DELETE FROM app_tally")
-    assert list(map(bool, fenced)) == [True] * 3
-    assert Tally.objects.exists()
+    assert (read, Tally.objects.get().value) == ([(2,)], 2)
 
 
 @pytest.mark.stores("postgresql")
@@ -237,7 +227,7 @@ def test_a_sqlite_without_returning_is_fenced_too(monkeypatch):
     with pytest.raises(LockLost), lock("a"):
         Tally.objects.create()
         assert in_thread(Tally.objects.count).result(20) == 1
-        sql("UPDATE django_distlock_fence SET holder = 'successor'")
+        overtake()
         Tally.objects.create()
     assert not any("RETURNING" in statement for statement in statements)
     assert Tally.objects.count() == 1
@@ -293,28 +283,30 @@ def test_the_purge_neither_waits_for_nor_undoes_a_manual_transaction():
             return 0
 
     all_in, purged = threading.Barrier(3), threading.Event()
-    sql("INSERT INTO django_distlock_fence (id, holder, since) VALUES (1, 'killed', 0)")
-    with patch.object(base, "_next_purge", AlwaysDue()):
+    leave_old_record()
+    with patch.object(eraser, "_next_purge", AlwaysDue()):
         threads = [in_thread(add, name) for name in "ab"]
         all_in.wait(20)
         threads[1].result(20)
         in_thread(lock("c")(Tally.objects.count)).result(10)
+        eraser.flush()
         purged.set()
         threads[0].result(20)
     assert (Entry.objects.count(), records()) == (2, 0)
 
 
 @pytest.mark.stores("redis")
-def test_an_error_that_ends_the_callers_transaction_is_not_hidden(store):
+def test_a_record_that_cannot_be_erased_leaves_the_callers_transaction_alone(store):
     role = f"no_delete_{store.prefix}"
     sql(
         f"CREATE ROLE {role} LOGIN; GRANT SELECT, INSERT, UPDATE"
         f" ON app_entry, django_distlock_fence TO {role}"
     )
     store.configure({"USER": role, "AUTOCOMMIT": False})
-    with pytest.raises(DatabaseError, match="django_distlock_fence"), lock("a"):
-        Entry.objects.create(id="x")
-    transaction.rollback()
+    with lock("a"):
+        Entry.objects.create(id="kept")
+    transaction.commit()
+    assert sql("SELECT id FROM app_entry") == [("kept",)]
     with pytest.raises(IntegrityError), lock("a"), connection.cursor() as cursor:
         Entry.objects.create(id="x")
         cursor.execute("INSERT INTO app_entry VALUES ('x', '')")

@@ -12,18 +12,17 @@ from django.test.utils import CaptureQueriesContext
 
 from django_distlock import LockLost, atomic_lock, lock
 from django_distlock.db.fences import base
-from django_distlock.locks import api, fence_waits, guard
+from django_distlock.db.fences import eraser as erasing
+from django_distlock.db.fences.eraser import eraser
+from django_distlock.locks import api, fence_records, fence_waits
 from tests.app.models import Entry, Tally
+from tests.support.fence import delete_records, leave_old_record, overtake, records
 from tests.support.locks import in_thread
 from tests.support.proxy import Proxy
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
 
 pytestmark = pytest.mark.usefixtures("database")
-
-
-def records():
-    return sql("SELECT COUNT(*) FROM django_distlock_fence")[0][0]
 
 
 def add_one():
@@ -40,15 +39,19 @@ def test_the_round_trips_that_it_adds(store, database, monkeypatch):
         return proxy.requests - before
 
     monkeypatch.setattr(fence_waits, "LATE", 60)  # That trip would go to the store.
+    monkeypatch.setattr(erasing, "ERASED_AT_ONCE", 0)
+    monkeypatch.setattr(erasing, "DELAY", 60)
     Tally.objects.create()
     with Proxy(store.database["PORT"]) as proxy:
         store.configure({"PORT": proxy.port})
         lock("a")(add_one)()
         assert trips(add_one) == 2
         assert trips(lock("a")(lambda: None)) == 0
-        assert trips(lock("a")(Tally.objects.count)) == 1 + 2
-        for_a_write = 0 if database == "postgresql" else 1
-        assert trips(lock("a")(add_one)) == 2 + 2 + for_a_write
+        # On MySQL, one to store the record and one to check it.
+        added = 0 if database == "postgresql" else 1
+        assert trips(lock("a")(Tally.objects.count)) == 1 + added
+        assert trips(lock("a")(add_one)) == 2 + 2 * added
+        eraser.flush()
         connection.close()
 
 
@@ -201,8 +204,8 @@ def test_a_holder_frozen_just_before_its_write_is_taken_over(store, spawn, tmp_p
 
 
 def test_a_killed_holders_record_is_purged_after_a_day():
-    sql("INSERT INTO django_distlock_fence (id, holder, since) VALUES (1, 'killed', 0)")
-    base._next_purge.clear()
+    leave_old_record()
+    eraser._next_purge.clear()
     with lock("a"):
         Tally.objects.count()
     assert records() == 0
@@ -211,7 +214,7 @@ def test_a_killed_holders_record_is_purged_after_a_day():
 def test_a_block_older_than_that_writes_its_record_again(monkeypatch):
     with lock("a"):
         Tally.objects.count()
-        sql("DELETE FROM django_distlock_fence")
+        delete_records()
         with monkeypatch.context() as patch:
             patch.setattr(base, "RECORD_LIFE", 0)
             Tally.objects.count()
@@ -224,7 +227,7 @@ def test_a_snapshot_from_before_a_successor_does_not_hide_it(store):
         with connection.cursor() as cursor:
             cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         connection.connection.cursor().execute("SELECT 1")  # It fixes the snapshot.
-        sql("UPDATE django_distlock_fence SET holder = 'successor'")
+        overtake()
         Tally.objects.create()
     assert not Tally.objects.exists()
 
@@ -289,7 +292,7 @@ def test_a_block_reads_from_the_database_that_it_would_write_to():
 
 def test_a_task_that_outlives_its_block_is_not_taken_for_a_late_writer(monkeypatch):
     def erase_and_then_write(block):
-        guard.erase_records(block)
+        fence_records.erase_records(block)
         task_context.run(Tally.objects.create)
 
     monkeypatch.setattr(api, "erase_records", erase_and_then_write)
@@ -325,7 +328,7 @@ def test_a_select_of_a_function_that_writes_is_fenced(database):
                 with pytest.raises(LockLost), lock("a"):
                     cursor.execute(call, [1])
                     assert cursor.fetchone() == (1,)
-                    sql("UPDATE django_distlock_fence SET holder = 'successor'")
+                    overtake()
                     cursor.execute(call, [10])
                 assert Tally.objects.get().value == 1
         finally:
@@ -344,7 +347,7 @@ def test_an_overtaken_holder_can_still_free_another_librarys_lock(database):
     with pytest.raises(LockLost), lock("a"), connection.cursor() as cursor:
         cursor.execute(take)
         try:
-            sql("UPDATE django_distlock_fence SET holder = 'successor'")
+            overtake()
             Tally.objects.create()
         finally:
             cursor.execute(free)

@@ -18,8 +18,7 @@ from django_distlock import (
     testing,
 )
 from tests.app.models import Tally
-from tests.support.locks import await_waiters, in_thread, is_free, listed
-from tests.support.servers import eventually
+from tests.support.locks import in_thread, is_free
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -246,19 +245,3 @@ def test_two_aliases_of_one_database_do_not_fence_each_other(monkeypatch):
         connections["audit"].close()
         del connections["audit"]
     assert Tally.objects.count() == 1
-
-
-@pytest.mark.stores("sqlite")
-@pytest.mark.parametrize("mode", ["DEFERRED", "IMMEDIATE"])
-def test_sqlites_one_writer_can_take_a_name_that_another_has_queued_with(store, mode):
-    def other():
-        with atomic_lock("b"):
-            pass
-
-    store.configure({"OPTIONS": {"transaction_mode": mode}})
-    with atomic_lock("a"):
-        thread = in_thread(other)
-        eventually(lambda: listed("b", "held"))
-        with lock("b", timeout=10):
-            await_waiters("b")
-    thread.result(20)

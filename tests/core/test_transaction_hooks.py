@@ -8,8 +8,9 @@ from django.db import DataError, Error, connection, connections, transaction
 
 from django_distlock import LockLost, atomic_lock, lock
 from django_distlock.db.fences.mysql import MySQLFence
-from django_distlock.locks.handle import Acquisition
+from django_distlock.locks.acquisition import Acquisition
 from tests.app.models import Shelf, Tally
+from tests.support.fence import overtake
 from tests.support.stores.databases import sql
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -31,7 +32,7 @@ def test_an_inner_lock_that_is_interrupted_leaves_the_outer_one_fenced(monkeypat
             monkeypatch.setattr(Acquisition, "check", interrupt)
             with pytest.raises(TimeLimit), lock("b"):
                 pass
-            sql("UPDATE django_distlock_fence SET holder = 'successor'")
+            overtake()
             Tally.objects.create()
     assert not Tally.objects.exists()
 

@@ -24,6 +24,7 @@ def test_the_checker_catches_a_missing_fence(store, spawn, tmp_path, kind, fault
     class Unfenced(LockWorker):
         def run(self, seconds):
             switch_off_fence()
+            self.count_and_hang_up = self.count
             super().run(seconds)
 
         def count(self, event):
@@ -54,7 +55,7 @@ def test_the_checker_catches_the_caches_own_lock(store, spawn, tmp_path):
     class OnTheCache(LockWorker):
         def run(self, seconds):
             self.transactions, self.autocommit = (block(cache_lock),), ()
-            self.move = self.call = self.count
+            self.move = self.call = self.count_and_hang_up = self.count
             with override_settings(CACHES={"default": cache}):
                 super().run(seconds)
 

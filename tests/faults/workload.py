@@ -1,5 +1,6 @@
 """The workload for locks: a counter, transfers, readers and a semaphore."""
 
+import asyncio
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -47,6 +48,28 @@ async def in_a_task(body, *names):
         await sync_to_async(body)(held)
 
 
+def cancelled_after(seconds):
+    """The body runs on a thread, which goes on when its task is cancelled."""
+
+    def on_a_thread(body, held):
+        try:
+            body(held)
+        finally:
+            connection.close()
+
+    async def run(body, names):
+        async with lock(*names) as held:
+            await asyncio.wait_for(asyncio.to_thread(on_a_thread, body, held), seconds)
+
+    def form(body, *names):
+        try:
+            asyncio.run(run(body, names))  # It waits for the thread.
+        except asyncio.TimeoutError as error:
+            raise LockError from error
+
+    return form
+
+
 def in_a_view(body, name):
     def view(request):
         body(SimpleNamespace(lost=True))  # A view cannot tell, so assume the worst.
@@ -76,6 +99,7 @@ class LockWorker(Worker):
 
     def operate(self, id):
         jobs = [self.count] * 4 + [self.move] * 2 + [self.audit, self.call]
+        jobs.append(self.count_and_hang_up)
         event = {"id": id}
         form, names, options, work = self.random.choice(jobs)(event)
         event |= {"names": names, **options}
@@ -117,16 +141,29 @@ class LockWorker(Worker):
                     write(COUNTER, event["saw"] + 1)
                     Entry.objects.create(id=event["id"], kind="count")
             else:
-                self.record(event | {"written": "perhaps"})
-                event["written"] = "perhaps"
-                try:
-                    write(COUNTER, event["saw"] + 1)
-                except LockLost:
-                    event["written"] = "no"
-                    raise
-                event["written"] = "yes"
+                self.increment(event)
 
         return form, ["counter"], {}, work
+
+    def count_and_hang_up(self, event):
+        event.update(kind="count")
+
+        def work(held):
+            event["saw"] = read(COUNTER)
+            time.sleep(0.01)  # The next holder comes in meanwhile.
+            self.increment(event)
+
+        return cancelled_after(self.random.uniform(0, 0.03)), ["counter"], {}, work
+
+    def increment(self, event):
+        self.record(event | {"written": "perhaps"})
+        event["written"] = "perhaps"
+        try:
+            write(COUNTER, event["saw"] + 1)
+        except LockLost:
+            event["written"] = "no"
+            raise
+        event["written"] = "yes"
 
     def move(self, event):
         source, target = self.random.sample(ACCOUNTS, 2)

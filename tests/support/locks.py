@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from django.db import connections
 
 from django_distlock import held_locks, lock
-from django_distlock.locks.guard import Guard
+from django_distlock.locks.fence_records import RecordKeeper
 from tests.support.servers import eventually
 
 
@@ -65,4 +65,4 @@ def together(spawn, jobs):
 
 def switch_off_fence():
     """For a peer that is to show what would happen without it."""
-    Guard._uses = lambda self, blocks: []
+    RecordKeeper.uses = lambda self, blocks: []

@@ -45,3 +45,13 @@ def migrate_once():
                 "SELECT setval(oid, nextval(oid) + 100000) FROM pg_class"
                 " WHERE relkind = 'S' AND starts_with(relname, 'app_')"
             )
+
+
+@contextmanager
+def alias(name, **changes):
+    connections.settings[name] = connections.settings["default"] | changes
+    try:
+        yield connections[name]
+    finally:
+        connections[name].close()
+        del connections[name], connections.settings[name]

@@ -6,11 +6,10 @@ It lives in the database that holds the data, and has two parts.
 autocommit. A later holder waits for it before its first statement, and so reads
 whatever the earlier one commits.
 
-*A record*, a row in ``django_distlock_fence``, of the block that last used the
-database under a name. A block writes its record before its first statement, and
-checks it, under the fence's lock, before each write. A later holder replaces or
-deletes the record, so the earlier one's next write is refused. A block that is a
-single transaction holds the lock throughout, and needs no record of its own.
+*A record* of the block that last used the database under a name. A block stores its
+record before its first statement, and checks it, under the fence's lock, before each
+write. A later holder evicts the record, so the earlier one's next write is refused. A
+block that is a single transaction holds the lock throughout, and needs no record.
 
 The classes here have each database's SQL. ``locks.guard`` decides when to use them.
 """

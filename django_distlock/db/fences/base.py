@@ -4,31 +4,66 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Sequence
+from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import ref
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_distlock.db.raw import NOW, text_of
-from django_distlock.exceptions import Deadlock
+from django_distlock.db.statements import Statement
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import number
 
 TABLE = "django_distlock_fence"
-#: Seconds after which a record is taken for a killed holder's, and between purges.
-RECORD_LIFE, PURGE_EVERY = 86_400, 3600
+#: Seconds after which a record is taken for a killed holder's.
+RECORD_LIFE = 86_400
 
 #: A name's key, and whether its lock is wanted shared.
 Key = tuple[int, bool]
-#: By key, the holder that each record names.
-Holders = dict[int, str]
+#: Records as they are stored: a name's key, and the holder.
+Records = set[tuple[int, str]]
 
 
 class NoRecords(Exception):
     """The table is missing, or this connection may not write to it."""
+
+
+class Ran(NamedTuple):
+    """Says that the caller's statement has run, and what it returned."""
+
+    result: Any
+
+
+@dataclass(frozen=True)
+class Route:
+    """The settings by which a connection reaches a database.
+
+    Two routes that differ can lead to one database, which only the server can tell.
+    """
+
+    key: str
+    connection_class: type[BaseDatabaseWrapper] = field(compare=False)
+    alias: str = field(compare=False)
+    settings: dict[str, Any] = field(compare=False)
+
+    @classmethod
+    def of(cls, connection: BaseDatabaseWrapper) -> Route:
+        settings = dict(connection.settings_dict)
+        names = "ENGINE", "HOST", "PORT", "NAME", "USER", "OPTIONS"
+        key = repr([settings.get(name) for name in names])
+        return cls(key, type(connection), connection.alias, settings)
+
+    def connect(self) -> BaseDatabaseWrapper:
+        """Open a connection on the side, in autocommit and outside all blocks."""
+        settings = self.settings | {"AUTOCOMMIT": True}
+        connection = self.connection_class(settings, self.alias)
+        Context().run(connection.connect)
+        return connection
+
+    def __repr__(self) -> str:
+        return f"<Route of {self.alias!r}>"  # The settings have passwords.
 
 
 class Recorded(enum.Enum):
@@ -41,65 +76,42 @@ class Recorded(enum.Enum):
     NO_NEED = enum.auto()
     #: The database takes no records, so the store is asked before each write instead.
     IMPOSSIBLE = enum.auto()
-    #: SQLite's write lock could not be waited for. The block has only read so far.
-    POSTPONED = enum.auto()
 
 
 @dataclass(eq=False)
 class FenceRecord:
     """One block's use of one database."""
 
-    alias: str
+    route: Route
     #: The block's names, by key.
     names: dict[int, str]
     shared: bool
     #: Tells the block from all others.
     holder: str
     state: Recorded = Recorded.NOT_YET
-    #: When, by ``monotonic()``, the record was stored.
-    stored: float = math.inf
+    #: When, by ``monotonic()``, the record was last sent.
+    sent: float = math.inf
+    #: The connection that sent it.
+    sender: Fence | None = None
     #: The connections on which the block has been in a transaction.
     fences: set[Fence] = field(default_factory=set)
-    #: Those on which it is writing in autocommit right now, each from its own thread.
+    #: Those on which it has the fence's lock for one statement, each on its own thread.
     writers: set[Fence] = field(default_factory=set)
-    #: The cycle of waits that a first read got out of, and that a write cannot.
-    deadlock: Deadlock | None = None
+    #: On SQLite, the snapshot that an unfinished query kept when the block began.
+    snapshot: object = None
     keys: frozenset[Key] = field(init=False)
 
     def __post_init__(self) -> None:
         self.keys = frozenset([(key, self.shared) for key in self.names])
 
     @property
-    def may_exist(self) -> bool:
-        return self.state in (Recorded.YES, Recorded.PERHAPS)
+    def as_stored(self) -> Records:
+        return {(key, self.holder) for key in self.names}
 
     @property
     def is_old(self) -> bool:
         """Whether it is near the age at which it could be purged."""
-        return monotonic() - self.stored > RECORD_LIFE / 2
-
-
-class Statement(NamedTuple):
-    """The arguments of an execute wrapper."""
-
-    execute: Callable[..., Any]
-    sql: Any
-    params: Any
-    many: bool
-    context: Any
-
-    def run(self, sql: Any = None) -> Any:
-        return self.execute(sql or self.sql, self.params, self.many, self.context)
-
-    @property
-    def text(self) -> str:
-        return text_of(self.sql, self.context["connection"])
-
-    @property
-    def can_be_joined(self) -> bool:
-        """Whether more statements can go to the server in the same string."""
-        server_side_cursor = getattr(self.context["cursor"], "name", None)
-        return isinstance(self.sql, str) and not (self.many or server_side_cursor)
+        return monotonic() - self.sent > RECORD_LIFE / 2
 
 
 class Fence:
@@ -112,12 +124,11 @@ class Fence:
     at_entry = False
     #: Whether each name has a lock of its own.
     by_name = True
+    #: Whether ``erase()`` needs the connection.
+    erases_by_sql = True
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
-        #: Equal for two aliases that reach one database in the same way.
-        self.address: object = None
-        self.connected()
         #: What the open transaction is sure to hold. A savepoint's rollback clears it.
         self.held: set[Key] = set()
         #: The blocks that have been checked under those locks, and need no more.
@@ -128,12 +139,15 @@ class Fence:
         self.snapshot = False
         #: Whether the last ``try_lock()`` could read the records.
         self.has_records = False
+        #: The server's names for itself and for the session that last locked.
+        self.session: tuple[object, int] = (None, 0)
+        #: True between ``try_begin_write()`` and ``end_write()``.
+        self.is_writing = False
+        self.connected()
 
     def connected(self) -> None:
         """Hear of a new connection, perhaps to another database."""
-        settings = self.connection.settings_dict
-        where = settings["HOST"], settings["PORT"], str(settings["NAME"])
-        self.address = self.connection.vendor, *where
+        self.route = Route.of(self.connection)
 
     def key(self, prefix: str, name: str) -> int:
         return number(prefix, name, b"fence")
@@ -142,18 +156,30 @@ class Fence:
         """Return the server's numbers for the connections that hold a key's lock."""
         return set()
 
+    def is_held_by(self, other: Fence, key: int) -> bool:
+        """Ask the server whether it is another of our connections that has a lock."""
+        return False
+
+    def takes_records(self) -> bool:
+        """Return False if it is known that records cannot or must not be stored."""
+        return True
+
+    def read(self, keys: Iterable[int]) -> Records:
+        """Return the records of some names, without a lock."""
+        return set()
+
     def least_wait(self) -> float:
         """Return the seconds that a statement in autocommit waits, at the least."""
         return 1.0
 
     # In a transaction
 
-    def try_lock(self, keys: Sequence[Key], *, untouched: bool) -> Holders | None:
+    def try_lock(self, keys: Sequence[Key], *, untouched: bool) -> Records | None:
         """Lock until the transaction ends and read the records, or return ``None``.
 
-        ``untouched`` says that the transaction has run nothing of the caller's.
+        ``untouched`` says that the transaction has read nothing for the caller.
         """
-        return {}
+        return set()
 
     def began(self) -> None:
         """Hear that a transaction has begun."""
@@ -162,15 +188,18 @@ class Fence:
         """Return whether the transaction has a lock that all other writers need."""
         return False
 
-    def is_untouched(self) -> bool:
-        """Return False if the driver knows that the transaction has run something."""
-        return True
+    def is_untouched(self, *, watched: bool = True) -> bool:
+        """Return False if the transaction has run something that we did not see.
+
+        ``watched`` says that the cursor hook has been there since it began.
+        """
+        return watched
 
     def store(self, keys: Iterable[int], holder: str) -> None:
-        """Write records, under a lock that is already held."""
+        """Write records, under a lock that is already held, after ``evict()``."""
 
-    def evict(self, keys: Iterable[int]) -> None:
-        """Delete earlier holders' records, under a lock that is already held."""
+    def evict(self, records: Records) -> None:
+        """Take away earlier holders' records, under a lock that is already held."""
 
     def doubt(self) -> None:
         """Have the next statement lock and check again."""
@@ -188,68 +217,60 @@ class Fence:
 
     # In autocommit
 
-    def has_unfinished_query(self) -> bool:
-        """Return whether an ``iterator()`` keeps the connection on one snapshot."""
-        return False
-
-    def try_store(self, keys: Sequence[int], holder: str) -> bool:
-        """Commit records unless a lock is held. It may raise ``NoRecords``."""
+    def try_store(self, record: FenceRecord) -> bool:
+        """Commit a record, unless the lock is held. It may raise ``NoRecords``."""
         return True
 
-    def try_read(self, keys: Sequence[int]) -> Holders | None:
-        """Read records with no lock. It may raise ``NoRecords``."""
-        return {}
+    def try_store_with(self, record: FenceRecord, statement: Statement) -> Ran | None:
+        """Send the record and the block's first statement as one, if that can be."""
+        return None
 
-    def erase(self, keys: Iterable[int], holder: str) -> None:
-        """Delete a holder's own records, if that takes no waiting."""
+    def try_read(self, keys: Sequence[int]) -> Records | None:
+        """Read records, unless a writer has the lock."""
+        return set()
 
-    def try_checked_write(
-        self, statement: Statement, wanted: Holders
-    ) -> tuple[bool, Any]:
-        """Send the lock, the check and the write as one, where that can be done.
+    def erase(self, records: Records) -> Records:
+        """Delete records whose blocks have ended. Return those to try again later."""
+        return set()
 
-        Return whether the write ran, and its result.
-        """
-        return False, None
+    def purge(self) -> None:
+        """Delete the records that killed holders have left."""
 
-    def try_begin_write(self, keys: Sequence[int], lease: float) -> Holders | None:
+    def run(self, statement: Statement) -> Any:
+        """Run a statement of the caller's that needs no lock."""
+        return statement.run()
+
+    def try_checked_write(self, wanted: Records, statement: Statement) -> Ran | None:
+        """Send the lock, the check and the write as one, if that can be."""
+        return None
+
+    def try_begin_write(
+        self, keys: Sequence[int], limit: float | None
+    ) -> Records | None:
         """Lock for one write and read the records, or return ``None``.
 
-        Should the process freeze, the lock must be free again after ``lease``.
+        Should the process freeze, the lock must be free again after ``limit`` seconds.
         """
-        return {}
+        return set()
+
+    def check_snapshot(self, record: FenceRecord) -> None:
+        """Raise, under the lock, if the block may have read what was out of date."""
 
     def write(self, statement: Statement) -> Any:
         """Run the write. ``end_write()`` follows, whatever happens."""
         return statement.run()
 
+    def commit_write(self) -> None:
+        """Commit a write that did not go through ``write()``."""
+
     def end_write(self) -> None:
         """Give up the lock, unless ``write()`` has."""
-
-    # SQL that the databases share
-
-    def _own_or_old(self, keys: Iterable[int], holder: str) -> str:
-        """Return a condition for a holder's records and, now and then, stale ones."""
-        own = f"(id IN ({numbers(keys)}) AND holder = '{holder}')"
-        is_due = monotonic() >= _next_purge.get(self.address, 0)
-        if not (is_due and self.connection.autocommit):
-            return own
-        _next_purge[self.address] = monotonic() + PURGE_EVERY
-        old = f"since < {NOW[self.connection.vendor]} - {RECORD_LIFE * 10**6}"
-        if self.connection.vendor != "mysql":
-            return f"({own} OR {old})"
-        # There, a DELETE that had to search would wait for every row that is in use.
-        with (
-            self.connection.wrap_database_errors,
-            closing(self.connection.connection.cursor()) as cursor,
-        ):
-            cursor.execute(f"SELECT id FROM {TABLE} WHERE {old} LIMIT 1000")
-            stale = [key for (key,) in cursor.fetchall()]
-        return f"(id IN ({numbers([*keys, *stale])}) AND ({own} OR {old}))"
-
-
-_next_purge: dict[object, float] = {}
 
 
 def numbers(keys: Iterable[int]) -> str:
     return ", ".join(map(str, keys))
+
+
+def holders_of(records: Records) -> str:
+    """Return a list for SQL. A holder is a claim's id, which needs no escaping."""
+    return ", ".join({f"'{holder}'" for _, holder in records})

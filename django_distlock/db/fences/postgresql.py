@@ -8,40 +8,44 @@ are written as ``ARRAY(...)``, which is planned far sooner than a join or an agg
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.db import DatabaseError, DataError, Error
-from django.db.models.signals import post_migrate
 
+from django_distlock.db.fences import postgresql_table as tables
 from django_distlock.db.fences.base import (
-    TABLE,
     Fence,
-    Holders,
+    FenceRecord,
     Key,
     NoRecords,
-    Statement,
-    numbers,
+    Ran,
+    Records,
 )
 from django_distlock.db.raw import (
     ADVISORY_LOCKS,
-    NOW,
     advisory,
     count_leading,
+    in_pipeline,
     run_raw,
     sqlstate,
 )
+from django_distlock.db.statements import Statement
 from django_distlock.exceptions import TooManyLocks
 
 #: libpq's status of a connection that is in no transaction.
 IDLE = 0
 SERIALIZATION_FAILURE = "40001"
-#: No such table or schema, no privilege, read-only, and an unlogged table on a standby.
-UNUSABLE = {"42P01", "3F000", "42501", "25006", "0A000"}
+#: No such table, column or schema, no privilege, read-only, and unlogged on a standby.
+UNUSABLE = {"42P01", "42703", "3F000", "42501", "25006", "0A000"}
+#: The statement cannot run in a transaction, or tried to end the one that it was in.
+NEEDS_AUTOCOMMIT = {"25001", "2D000"}
 #: It shows in the error of ``_insist()``.
 REFUSED = "distlock: the fence is busy, or the lock was lost"
+IDLE_LIMIT = "idle_in_transaction_session_timeout"
+LEVEL = "current_setting('transaction_isolation')"
+SERVER = "extract(epoch FROM pg_postmaster_start_time())"
 #: How many advisory locks the server may have. All clients share its lock table, and
 #: once that is full, nobody can even connect. One call's names always fit.
 LOCK_LIMIT = (
@@ -50,37 +54,6 @@ LOCK_LIMIT = (
 )
 #: Counting them is slow, so a connection does that once for every so many of its own.
 COUNT_EVERY = 64
-
-PROBE = f"""
-    SELECT (
-        SELECT format('%I.%I', nspname, relname)
-        FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
-        WHERE relname = '{TABLE}' AND NOT pg_is_in_recovery()
-            AND has_schema_privilege(relnamespace, 'USAGE')
-            AND has_table_privilege(pg_class.oid, 'SELECT')
-        ORDER BY nspname <> 'public', pg_class.oid LIMIT 1
-    ), version(), current_setting('server_version_num')::int
-"""
-
-
-class Server(NamedTuple):
-    #: The table of records, with its schema, since tenants change the search path.
-    table: str | None
-    #: SQL that has the server end a killed client's statement, and so free its locks.
-    watch_client: str
-
-
-# By database and role. A mistake about the table would abort the caller's
-# transaction, so it is looked up first, and remembered once it has been found.
-_servers: dict[object, Server] = {}
-post_migrate.connect(lambda **kwargs: _servers.clear(), weak=False)
-
-
-def watch_client_sql(version: str, number: int) -> str:
-    """Return ``Server.watch_client``, which is empty where the server refuses it."""
-    windows = re.search("Visual C|msvc|mingw|windows", version)
-    can_watch = "linux" in version if number < 150000 else not windows
-    return "SET LOCAL client_connection_check_interval = 250;" if can_watch else ""
 
 
 def unless_full(expression: str, adding: int) -> str:
@@ -121,47 +94,78 @@ def _try_all(keys: Sequence[Key]) -> str:
     return all_of([advisory("try_advisory_xact_lock", *key) for key in keys])
 
 
-def _parse(records: list[str]) -> Holders:
-    return {int(key): holder for key, holder in map(str.split, records)}
+def _is_refusal(error: DatabaseError) -> bool:
+    return isinstance(error, DataError) and REFUSED in str(error)
 
 
 class PostgreSQLFence(Fence):
     at_entry = True
 
-    #: The locks of a ``try_lock()`` that found one busy, until the transaction ends.
-    _busy: Sequence[Key] = ()
-    #: Whether ``try_begin_write()`` has begun a transaction of its own.
-    _began = False
-
     def connected(self) -> None:
         super().connected()
-        settings = self.connection.settings_dict
-        role = settings["USER"], settings["OPTIONS"].get("assume_role")
-        self._login = self.address, role
+        self._is_on_primary = False
         #: Set once the server has refused a record, so as not to fill its log.
         self._read_only = False
+        #: Whether ``try_begin_write()`` has begun a transaction of its own.
+        self._began = False
+        self._forget_transaction()
+
+    def _forget_transaction(self) -> None:
+        #: The locks of a ``try_lock()`` that found one busy.
+        self._busy: Sequence[Key] = ()
         #: Counts the transaction's locks, even those that a savepoint has undone.
         self._count = 0
         #: What ``try_lock_early()`` has locked and read, for the next ``try_lock()``.
         self._early_keys: set[Key] = set()
-        self._early_records: Holders = {}
+        self._early_records: Records = set()
 
-    def server(self) -> Server:
-        if known := _servers.get(self._login):
-            return known
-        table, version, number = run_raw(self.connection, PROBE)
-        server = Server(table, watch_client_sql(version, number))
-        if table:
-            _servers[self._login] = server
-        return server
+    def _table(self) -> tables.RecordTable:
+        if not self._is_on_primary:
+            self._is_on_primary = tables.refuse_load_balancing(self.connection)
+        return tables.find(self.connection, self.route)
+
+    @property
+    def watch_client(self) -> str:
+        return self._table().watch_client
 
     def holders(self, key: int) -> set[int]:
         query = f"SELECT array_agg(pid) FROM {ADVISORY_LOCKS} WHERE key = {key}"
-        return set(run_raw(self.connection, query)[0] or ())
+        (pids,) = run_raw(self.connection, query)
+        return set(pids or ())
 
-    def is_untouched(self) -> bool:
+    def is_held_by(self, other: Fence, key: int) -> bool:
+        (server,) = run_raw(self.connection, f"SELECT {SERVER}")
+        others_server, others_pid = other.session
+        return server == others_server and others_pid in self.holders(key)
+
+    def takes_records(self) -> bool:
+        return self._table().exists and not self._read_only
+
+    def read(self, keys: Iterable[int]) -> Records:
+        (found,) = self._on_table(f"SELECT {self._table().read(keys)}")
+        return tables.parse(found)
+
+    def is_untouched(self, *, watched: bool = True) -> bool:
+        if in_pipeline(self.connection):
+            run_raw(self.connection, "")  # The status is known only after the results.
         # Both drivers send BEGIN only along with the first statement.
         return bool(self.connection.connection.info.transaction_status == IDLE)
+
+    def _on_table(self, sql: str) -> Any:
+        """Run SQL that uses the table of records, and return its first row."""
+        try:
+            return run_raw(self.connection, sql)
+        except DatabaseError as error:
+            if sqlstate(error.__cause__) in UNUSABLE:
+                tables.forget(self.route)
+            raise
+
+    def _check_room(self, adding: int) -> None:
+        if self._count % COUNT_EVERY + adding >= COUNT_EVERY:
+            (answer,) = run_raw(self.connection, f"SELECT {unless_full('0', adding)}")
+            check_room(answer)
+
+    # In a transaction
 
     def try_lock_early(
         self, keys: Sequence[Key], before: str, condition: str, after: str
@@ -172,80 +176,78 @@ class PostgreSQLFence(Fence):
         ``before``, if ``condition`` holds. Return whether that all went well, and the
         server's number for the connection. If not, some locks may still be held.
         """
-        server = self.server()
+        table = self._table()
         # The records need a later statement than the lock, and psycopg2 returns only
         # the last one's result. So the first signals failure by getting the
         # transaction an id. An error would fill the log, and a setting pins RDS Proxy.
-        locked, found, level, pid = self._on_table(
-            f"{before} SELECT CASE WHEN NOT ({condition}) THEN pg_current_xact_id()"
-            f" WHEN NOT {_try_all(keys)} THEN pg_current_xact_id() END;"
-            f" {server.watch_client} {after}"
-            " SELECT pg_current_xact_id_if_assigned() IS NULL,"
-            f" {self._read(server, [key for key, _ in keys])},"
-            " current_setting('transaction_isolation'), pg_backend_pid()",
+        signal_failure = "pg_current_xact_id()"
+        lock = (
+            f"SELECT CASE WHEN NOT ({condition}) THEN {signal_failure}"
+            f" WHEN NOT {_try_all(keys)} THEN {signal_failure} END;"
         )
-        self.snapshot = not level.startswith("read ")
-        if locked := locked and not self.snapshot:
-            self.has_records = server.table is not None
-            self._early_keys.update(keys)
-            self._early_records |= _parse(found)
-        return locked, pid
+        has_locked = "pg_current_xact_id_if_assigned() IS NULL"
+        read = self._select_records(table, keys)
+        sql = f"{before} {lock} {table.watch_client} {after} {read}, {has_locked}"
+        *row, locked = self._on_table(sql)
+        found = self._note(table, row)
+        if not locked or self.snapshot:
+            return False, self.session[1]
+        self._early_keys.update(keys)
+        self._early_records |= found
+        return True, self.session[1]
 
-    def try_lock(self, keys: Sequence[Key], *, untouched: bool) -> Holders | None:
-        server = self.server()
-        early_keys, self._early_keys = self._early_keys, set()
-        early_records, self._early_records = self._early_records, {}
-        if early_keys.issuperset(keys):
-            return early_records
-        if keys != self._busy:
-            self._check_room(len(keys))
-            self._count += len(keys)
-        # The records are read by a statement of their own. One that also took the
-        # lock would see the table as it was a moment before the lock was free.
-        read = (
-            f"SELECT {self._read(server, [key for key, _ in keys])},"
-            " current_setting('transaction_isolation')"
-        )
+    def _select_records(self, table: tables.RecordTable, keys: Sequence[Key]) -> str:
+        records = table.read(key for key, _ in keys)
+        return f"SELECT {records}, {LEVEL}, {SERVER}, pg_backend_pid()"
+
+    def _note(self, table: tables.RecordTable, row: Sequence[Any]) -> Records:
+        """Take in the result of ``_select_records()``."""
+        found, level, server, pid = row
+        self.has_records = table.exists
+        self.snapshot = not level.startswith("read ")
+        self.session = (server, pid)
+        return tables.parse(found)
+
+    def try_lock(self, keys: Sequence[Key], *, untouched: bool) -> Records | None:
+        if self._early_keys.issuperset(keys):
+            found = self._early_records
+            self._early_keys = set()
+            self._early_records = set()
+            return found
+        table = self._table()
         if keys == self._busy:  # No more errors in the server's log.
-            if not run_raw(self.connection, f"SELECT {_try_all(keys)}")[0]:
+            (locked,) = run_raw(self.connection, f"SELECT {_try_all(keys)}")
+            if not locked:
                 return None
             lock = ""
         else:
+            self._check_room(len(keys))
+            self._count += len(keys)
             lock = f"SAVEPOINT fence; {_insist(_try_all(keys))} RELEASE fence;"
+        # The records are read by a statement of their own. One that also took the
+        # lock would see the table as it was a moment before the lock was free.
+        read = table.watch_client + self._select_records(table, keys)
         try:
-            found, level = self._on_table(lock + server.watch_client + read)
-        except DataError as error:
-            if REFUSED not in str(error):
+            found = self._note(table, self._on_table(lock + read))
+        except DatabaseError as error:
+            if not _is_refusal(error):
                 raise
             run_raw(self.connection, "ROLLBACK TO fence; RELEASE fence")
             self._busy = keys
             return None
-        self.has_records = server.table is not None
-        self.snapshot = not level.startswith("read ")
         if self.snapshot and untouched:
             self._begin_again(keys)
-            found, _ = run_raw(self.connection, server.watch_client + read)
-        elif self.snapshot and found:
-            return self._read_latest(server, _parse(found))
-        return _parse(found)
-
-    def _read_latest(self, server: Server, found: Holders) -> Holders:
-        """Return no records if one has changed since the transaction's snapshot."""
-        read = self._read(server, found, " FOR SHARE")
-        try:
-            with suppress(NoRecords):  # A read-only transaction has no write to stop.
-                self._change(f"SELECT {read}")
-        except DatabaseError as error:
-            if sqlstate(error.__cause__) != SERIALIZATION_FAILURE:
-                raise
-            run_raw(self.connection, "ROLLBACK TO fence; RELEASE fence")
-            return {}
+            return self._note(table, run_raw(self.connection, read))
+        if self.snapshot:
+            return {each for each in found if self._is_unchanged(table, each)}
         return found
 
-    def _check_room(self, adding: int) -> None:
-        if self._count % COUNT_EVERY + adding >= COUNT_EVERY:
-            sql = f"SELECT {unless_full('0', adding)}"
-            check_room(run_raw(self.connection, sql)[0])
+    def _is_unchanged(self, table: tables.RecordTable, record: tuple[int, str]) -> bool:
+        """Return whether a record is still as the transaction's snapshot shows it."""
+        try:
+            return self._change(f"SELECT {table.lock_own({record})}")
+        except NoRecords:
+            return True  # A read-only transaction has no write to stop.
 
     def _begin_again(self, keys: Sequence[Key]) -> None:
         """Drop a snapshot that was taken by nothing but the locking itself."""
@@ -262,144 +264,178 @@ class PostgreSQLFence(Fence):
             f"{select('advisory_xact_lock')} {select('advisory_unlock')}",
         )
 
-    def _read(self, server: Server, keys: Iterable[int], locking: str = "") -> str:
-        if server.table is None:
-            return "'{}'::text[]"
-        return (
-            f"ARRAY(SELECT concat(id, ' ', holder) FROM {server.table}"
-            f" WHERE id IN ({numbers(keys)}){locking})"
-        )
+    def _change(self, sql: str) -> bool:
+        """Change records in the caller's transaction, which a refusal must not end.
 
-    def _on_table(self, sql: str) -> Any:
-        """Run SQL that uses the table of records, and return its first row."""
-        try:
-            return run_raw(self.connection, sql)
-        except DatabaseError as error:
-            self._mind_table(error)
-            raise
-
-    def _mind_table(self, error: DatabaseError) -> None:
-        """Look the table up again, after an error that says that it has gone."""
-        if sqlstate(error.__cause__) in UNUSABLE:
-            _servers.pop(self._login, None)
-
-    def _upsert(self, table: str, keys: Iterable[int], holder: str, when: str) -> str:
-        return (
-            f"INSERT INTO {table} (id, holder, since)"
-            f" SELECT unnest('{{{numbers(keys)}}}'::bigint[]), '{holder}',"
-            f" {NOW['postgresql']} WHERE {when}"
-            " ON CONFLICT (id) DO UPDATE"
-            " SET holder = excluded.holder, since = excluded.since RETURNING 1"
-        )
-
-    def _change(self, sql: str) -> None:
-        """Change records in the caller's transaction, which a refusal must not end."""
+        Return False if one has changed since the transaction's snapshot.
+        """
         try:
             run_raw(self.connection, f"SAVEPOINT fence; {sql}; RELEASE fence")
         except DatabaseError as error:
-            if sqlstate(error.__cause__) not in UNUSABLE:
+            code = sqlstate(error.__cause__)
+            if code not in UNUSABLE and code != SERIALIZATION_FAILURE:
                 raise
             run_raw(self.connection, "ROLLBACK TO fence; RELEASE fence")
-            raise NoRecords from error
+            if code in UNUSABLE:
+                raise NoRecords from error
+            return False
+        return True
 
     def store(self, keys: Iterable[int], holder: str) -> None:
-        self._change(self._upsert(self.server().table or TABLE, keys, holder, "TRUE"))
+        if not self._change(self._table().insert(keys, holder)):
+            raise NoRecords
 
-    def evict(self, keys: Iterable[int]) -> None:
-        table = self.server().table
-        self._change(f"DELETE FROM {table} WHERE id IN ({numbers(keys)})")
+    def evict(self, records: Records) -> None:
+        table = self._table()
+        if not self.snapshot:
+            self._change(table.evict(records))
+            return
+        for record in records:  # One that has just been erased must not save the rest.
+            self._change(table.evict({record}))
 
     def release(self) -> None:
         super().release()
-        self._busy = ()
-        self._count, self._early_keys, self._early_records = 0, set(), {}
+        self._forget_transaction()
 
-    def try_store(self, keys: Sequence[int], holder: str) -> bool:
-        server, locks = self.server(), [(key, False) for key in keys]
-        if server.table is None or self._read_only:
+    # In autocommit
+
+    def _store_sql(self, record: FenceRecord, condition: str) -> str:
+        if not self.takes_records():
             raise NoRecords
-        self._check_room(len(locks))
-        upsert = self._upsert(server.table, keys, holder, _try_all(locks))
+        self._check_room(len(record.names))
+        table = self._table()
+        lock = _try_all([(key, False) for key in sorted(record.names)])
+        return (
+            f"{_insist(f'{condition} AND {lock}')} {table.delete_last(record.names)};"
+            f" {table.insert(record.names, record.holder)};"
+        )
+
+    def try_store(self, record: FenceRecord) -> bool:
+        if self._busy and self.try_read(sorted(record.names)) is None:
+            return False  # No more errors in the server's log.
+        sql = self._store_sql(record, "TRUE")
+        if self.is_untouched():  # With one snapshot, it could miss the last record.
+            sql = f"SET LOCAL transaction_isolation = 'read committed'; {sql}"
         try:
-            return self._on_table(upsert) is not None
+            self._on_table(sql)
         except DatabaseError as error:
-            if sqlstate(error.__cause__) == SERIALIZATION_FAILURE:
+            if _is_refusal(error):
+                self._busy = list(record.keys)
                 return False
             if sqlstate(error.__cause__) not in UNUSABLE:
                 raise
             self._read_only = True
             raise NoRecords from error
+        self._busy = ()
+        return True
 
-    def try_read(self, keys: Sequence[int]) -> Holders | None:
+    def try_store_with(self, record: FenceRecord, statement: Statement) -> Ran | None:
+        table = self._table()
+        if not (table.reads_committed and self._can_join(statement)):
+            return None
+        sql = self._store_sql(record, f"{LEVEL} = 'read committed'")
+        return self._run_after(table.watch_client + sql, statement)
+
+    def try_read(self, keys: Sequence[int]) -> Records | None:
         # It also waits for a writer's transaction, whose result it must see.
         free = _try_all([(key, True) for key in keys])
-        read = f"SELECT CASE WHEN {free} THEN {self._read(self.server(), keys)} END"
-        (found,) = self._on_table(read)
-        return None if found is None else _parse(found)
+        read = self._table().read(keys)
+        (found,) = self._on_table(f"SELECT CASE WHEN {free} THEN {read} END")
+        return None if found is None else tables.parse(found)
 
-    def erase(self, keys: Iterable[int], holder: str) -> None:
-        table, wanted = self.server().table, self._own_or_old(keys, holder)
-        run_raw(
-            self.connection,
-            f"DELETE FROM {table} WHERE id = ANY (ARRAY("
-            f"SELECT id FROM {table} WHERE {wanted} FOR UPDATE SKIP LOCKED))",
+    def erase(self, records: Records) -> Records:
+        table = self._table()
+        if not table.exists:
+            return set()
+        (left,) = self._on_table(table.erase(records))
+        return {each for each in records if tables.row_id(*each) in left}
+
+    def purge(self) -> None:
+        table = self._table()
+        if table.exists:
+            self._on_table(table.purge())
+
+    def _can_join(self, statement: Statement) -> bool:
+        options = self.connection.settings_dict["OPTIONS"]
+        if options.get("server_side_binding") or in_pipeline(self.connection):
+            return False  # Both send one statement at a time.
+        return (
+            statement.can_be_joined() and self.is_untouched() and self.takes_records()
         )
 
-    def try_checked_write(
-        self, statement: Statement, wanted: Holders
-    ) -> tuple[bool, Any]:
-        # The statements of one string are one transaction. A process that freezes
-        # cannot keep it open, and it costs no round trip.
-        server, options = self.server(), self.connection.settings_dict["OPTIONS"]
-        if options.get("server_side_binding") or not statement.can_be_joined:
-            return False, None
-        if server.table is None or not self.is_untouched():
-            return False, None
-        locks = [(key, True) for key in sorted(wanted)]
+    def try_checked_write(self, wanted: Records, statement: Statement) -> Ran | None:
+        if not self._can_join(statement):
+            return None
+        table = self._table()
+        locks = sorted((key, True) for key, _ in wanted)
         self._check_room(len(locks))
-        holders = ", ".join({f"'{holder}'" for holder in wanted.values()})
-        # FOR SHARE reads a record as it is now, and keeps it so until the commit.
-        still_own = (
-            f"cardinality(ARRAY(SELECT id FROM {server.table} WHERE id IN"
-            f" ({numbers(wanted)}) AND holder IN ({holders}) FOR SHARE))"
-            f" = {len(wanted)}"
-        )
-        check = server.watch_client + _insist(
-            f"CASE WHEN {_try_all(locks)} THEN {still_own} END"
-        )
-        if statement.params is not None:
-            check = check.replace("%", "%%")
+        still_own = f"cardinality({table.lock_own(wanted)}) = {len(wanted)}"
+        check = _insist(f"CASE WHEN {_try_all(locks)} THEN {still_own} END")
+        return self._run_after(table.watch_client + check, statement)
+
+    def _run_after(self, sql: str, statement: Statement) -> Ran | None:
+        """Run our SQL and then the caller's. Return ``None`` if nothing was done.
+
+        The statements of one string are one transaction. A process that freezes cannot
+        keep it open, and it costs no round trip.
+        """
+        if statement.call.params is not None:
+            sql = sql.replace("%", "%%")
         try:
-            result = statement.run(f"{check} {statement.sql}")
+            result = statement.run(f"{sql}\n{statement.call.sql}")
         except DatabaseError as error:
-            self._mind_table(error)
-            if not (isinstance(error, DataError) and REFUSED in str(error)):
-                raise
-            return False, None
-        cursor = statement.context["cursor"].cursor
+            if sqlstate(error.__cause__) in UNUSABLE:
+                tables.forget(self.route)
+                return None  # Running them apart shows whose error it is.
+            if _is_refusal(error):
+                return None
+            raise
+        cursor = statement.call.cursor.cursor
         if hasattr(cursor, "pgresult"):  # psycopg 3 starts at the first result.
-            for _ in range(check.count(";")):
-                cursor.nextset()
-        return True, result
+            while cursor.nextset():
+                pass
+        return Ran(result)
 
-    def try_begin_write(self, keys: Sequence[int], lease: float) -> Holders | None:
-        server, locks, begin = self.server(), [(key, True) for key in keys], ""
-        self._check_room(len(locks))
+    def try_begin_write(
+        self, keys: Sequence[int], limit: float | None
+    ) -> Records | None:
+        table = self._table()
+        self._check_room(len(keys))
+        begin = ""
         if self.is_untouched():  # Otherwise the caller has sent a BEGIN of its own.
             self._began = True
-            begin = (
-                f"BEGIN; {server.watch_client} SET LOCAL"
-                f" idle_in_transaction_session_timeout = {math.ceil(lease * 1000)};"
+            begin = f"BEGIN; {table.watch_client}"
+            if limit is not None:
+                begin += f"SET LOCAL {IDLE_LIMIT} = {math.ceil(limit * 1000)};"
+        self.has_records = table.exists
+        locked = _try_all([(key, True) for key in keys])
+        read = table.read(keys, lock=not self._read_only)
+        try:
+            (found,) = self._on_table(
+                f"{begin} SELECT CASE WHEN {locked} THEN {read} END"
             )
-        read = self._read(server, keys, "" if self._read_only else " FOR SHARE")
-        self.has_records = server.table is not None
-        (found,) = self._on_table(
-            f"{begin} SELECT CASE WHEN {_try_all(locks)} THEN {read} END",
-        )
-        return None if found is None else _parse(found)
+        except DatabaseError as error:
+            if (
+                not self._began
+                or self._read_only
+                or sqlstate(error.__cause__) != "25006"
+            ):
+                raise
+            self._read_only = True
+            return None
+        return None if found is None else tables.parse(found)
 
     def write(self, statement: Statement) -> Any:
-        result = statement.run()
+        try:
+            result = statement.run()
+        except DatabaseError as error:
+            if not (self._began and sqlstate(error.__cause__) in NEEDS_AUTOCOMMIT):
+                raise
+            self.end_write()
+            return statement.run()  # It has been checked a moment ago.
+        if self._began and statement.traits.stays_open:
+            self._began = False  # The transaction is now the caller's.
+            run_raw(self.connection, f"SET LOCAL {IDLE_LIMIT} TO DEFAULT")
         self.commit_write()
         return result
 

@@ -1,30 +1,40 @@
-"""The fence on SQLite: the database's one write lock, for all names, and a table."""
+"""The fence on SQLite: the database's one write lock, for all names, and small files.
+
+A row would need the write lock, and so a block that only reads would get in the way of
+writers. A record is therefore an empty file, ``<database>.fence/<key>/<holder>``.
+
+Each block or transaction makes its file and then looks for others, so of two that come
+at once, at least one sees the other. Only who has the write lock deletes another's.
+"""
 
 from __future__ import annotations
 
+import os
+import secrets
+import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from django.db import Error, OperationalError
 
 from django_distlock.db.fences.base import (
-    TABLE,
+    RECORD_LIFE,
     Fence,
-    Holders,
+    FenceRecord,
     Key,
     NoRecords,
-    Statement,
-    numbers,
+    Records,
 )
-from django_distlock.db.raw import NOW, in_memory, lock_file, run_raw
+from django_distlock.db.raw import in_memory, lock_file, run_raw
+from django_distlock.db.statements import Statement
 from django_distlock.exceptions import StaleSnapshot
 from django_distlock.utils.clock import monotonic
 
 #: Seconds for which one try lets SQLite itself wait for the write lock.
 TRY_FOR = 0.02
-#: Seconds for which the end of a block waits to delete its record.
-ERASE_FOR = 0.25
 
 READ_FIRST = (
     "This SQLite transaction read before it took a lock, so it cannot wait for"
@@ -42,34 +52,97 @@ class Locked(Exception):
     """Another connection has the write lock."""
 
 
+class RecordFiles:
+    """The records of one database."""
+
+    def __init__(self, database: object) -> None:
+        self.folder = Path(lock_file(database)).with_suffix(".fence")
+
+    def add(self, records: Records) -> None:
+        try:
+            for key, holder in records:
+                self._add(f"{self.folder}/{key}", holder)
+        except OSError as error:
+            raise NoRecords from error
+
+    def _add(self, folder: str, holder: str) -> None:
+        for _ in range(100):  # A holder that is leaving may remove the name's folder.
+            with suppress(FileNotFoundError):
+                self._make_folder(folder)
+                Path(folder, holder).touch()
+                return
+            self._make_folder(str(self.folder))
+        raise NoRecords
+
+    def _make_folder(self, path: str) -> None:
+        """Let whoever may write to the database's folder write to this one too."""
+        with suppress(FileExistsError):
+            os.mkdir(path)
+            parent = self.folder.parent.stat()
+            os.chmod(path, parent.st_mode & 0o2777)
+            with suppress(PermissionError, AttributeError):  # Only root can, on Unix.
+                os.chown(path, parent.st_uid, parent.st_gid)
+
+    def read(self, keys: Iterable[int]) -> Records:
+        found: Records = set()
+        for key in keys:
+            with suppress(FileNotFoundError):
+                found.update((key, name) for name in os.listdir(f"{self.folder}/{key}"))
+        return found
+
+    def remove(self, records: Records) -> None:
+        for key, holder in records:
+            with suppress(OSError):  # It has gone already, or the folder has others.
+                os.unlink(f"{self.folder}/{key}/{holder}")
+                os.rmdir(f"{self.folder}/{key}")
+
+    def purge(self) -> None:
+        for path in self.folder.glob("*/*"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > RECORD_LIFE:
+                    self.remove({(int(path.parent.name), path.name)})
+
+
+def delete_files(database: object) -> None:
+    """Delete the records and the locks of a database that is to be dropped."""
+    shutil.rmtree(RecordFiles(database).folder, ignore_errors=True)
+    for suffix in "", "-wal", "-shm":
+        Path(lock_file(database) + suffix).unlink(missing_ok=True)
+
+
 class SQLiteFence(Fence):
     by_name = False
-
-    #: The cursor whose unfinished statement keeps the write lock for one write.
-    _pending: Any = None
-    #: Whether a transaction of our own does that instead.
-    _began = False
+    erases_by_sql = False
 
     def connected(self) -> None:
-        # Equal for all paths to one file.
-        self.address = lock_file(self.connection.settings_dict["NAME"])
-        #: Records that the write lock kept a block from deleting, by holder.
-        self._leftovers: dict[str, list[int]] = {}
+        super().connected()
+        self.files = RecordFiles(self.connection.settings_dict["NAME"])
         self._changes_at_begin = 0
+        #: The files that tell later holders to wait for the open transaction.
+        self._in_transaction: Records = set()
+        #: Whether ``try_begin_write()`` has begun a transaction of its own.
+        self._began = False
 
     def holders(self, key: int) -> set[int]:
         return set() if self.try_write_lock() else {0}
 
+    def is_held_by(self, other: Fence, key: int) -> bool:
+        return (
+            isinstance(other, SQLiteFence) and other.files.folder == self.files.folder
+        )
+
+    def takes_records(self) -> bool:
+        return not in_memory(self.connection)  # No other process shares one of those.
+
+    def read(self, keys: Iterable[int]) -> Records:
+        self.has_records = self.takes_records()
+        if not self.has_records:
+            return set()
+        return self.files.read(keys) - self._in_transaction
+
     def least_wait(self) -> float:
-        return int(run_raw(self.connection, "PRAGMA busy_timeout")[0]) / 1000
-
-    def began(self) -> None:
-        self._changes_at_begin = self.connection.connection.total_changes
-
-    def has_write_lock(self) -> bool:
-        mode = getattr(self.connection, "transaction_mode", None) or "DEFERRED"
-        changed = self.connection.connection.total_changes != self._changes_at_begin
-        return changed or mode != "DEFERRED" or any(not s for _, s in self.held)
+        (milliseconds,) = run_raw(self.connection, "PRAGMA busy_timeout")
+        return int(milliseconds) / 1000
 
     @contextmanager
     def briefly(self, seconds: float = TRY_FOR) -> Iterator[None]:
@@ -82,8 +155,6 @@ class SQLiteFence(Fence):
         except OperationalError as error:
             if "locked" in str(error):
                 raise Locked(error) from error
-            if "no such table" in str(error) or "readonly" in str(error):
-                raise NoRecords from error
             raise
         finally:
             try:
@@ -92,128 +163,141 @@ class SQLiteFence(Fence):
                 run_raw(self.connection, restore)
                 raise
 
-    def try_write_lock(self) -> bool:
+    def try_write_lock(self, seconds: float = TRY_FOR) -> bool:
         # SQLite refuses without waiting if the transaction has read. So does a
         # sleep that a signal cut short, but not three times in a row.
         for _ in range(3):
             started = monotonic()
             try:
-                with suppress(NoRecords), self.briefly():  # Nobody writes if read-only.
+                with self.briefly(seconds):
                     # It takes the write lock, needs no table, and changes no data.
                     run_raw(self.connection, "PRAGMA incremental_vacuum(1)")
             except Locked as error:
-                waited = monotonic() - started > TRY_FOR / 2
+                waited = monotonic() - started > seconds / 2
                 if waited or "table is locked" in str(error):
                     return False
-            else:
-                return True
+                continue
+            except OperationalError as error:
+                if "readonly" not in str(error):  # Then it has no write to protect.
+                    raise
+            return True
         raise StaleSnapshot(ITERATING if self.connection.autocommit else READ_FIRST)
 
-    def has_unfinished_query(self) -> bool:
-        try:
-            # Python has no way to ask. SQLite refuses this only during a query.
-            run_raw(self.connection, "PRAGMA wal_checkpoint(PASSIVE)")
-        except OperationalError as error:
-            return "table is locked" in str(error)
-        return False
+    # In a transaction
 
-    def _run(self, sql: str) -> list[Any]:
-        """Run a statement on the table of records."""
-        # No other process shares such a database, and its threads lock whole tables.
-        if in_memory(self.connection):
-            raise NoRecords
-        with (
-            self.briefly(),
-            self.connection.wrap_database_errors,
-            closing(self.connection.connection.cursor()) as cursor,
-        ):
-            return list(cursor.execute(sql))
+    def began(self) -> None:
+        self._changes_at_begin = self.connection.connection.total_changes
 
-    def _read(self, keys: Iterable[int]) -> Holders:
-        self.has_records = False
+    def has_write_lock(self) -> bool:
+        mode = getattr(self.connection, "transaction_mode", None) or "DEFERRED"
+        has_written = self.connection.connection.total_changes != self._changes_at_begin
+        is_exclusive = any(not shared for _, shared in self.held)
+        return has_written or is_exclusive or mode != "DEFERRED"
+
+    def try_lock(self, keys: Sequence[Key], *, untouched: bool) -> Records | None:
+        exclusive = [key for key, shared in keys if not shared]
+        if not exclusive:
+            return set()  # A reader's transaction sees one state of the whole database.
+        if not self.try_write_lock():
+            return None
+        holder = f"transaction-{secrets.token_hex(8)}"
+        self._in_transaction.update((key, holder) for key in exclusive)
         with suppress(NoRecords):
-            rows = self._run(
-                f"SELECT id, holder FROM {TABLE} WHERE id IN ({numbers(keys)})"
-            )
-            self.has_records = True
-            return dict(rows)
-        return {}
-
-    def try_lock(self, keys: Sequence[Key], *, untouched: bool) -> Holders | None:
-        if all(shared for _, shared in keys):
-            return {}  # A reader's transaction sees one state of the whole database.
-        return self._read(key for key, _ in keys) if self.try_write_lock() else None
+            self.store(exclusive, holder)
+        return self.read(key for key, _ in keys)
 
     def store(self, keys: Iterable[int], holder: str) -> None:
-        rows = ", ".join(f"({key}, '{holder}', {NOW['sqlite']})" for key in keys)
-        self._run(f"REPLACE INTO {TABLE} (id, holder, since) VALUES {rows}")
+        if not self.takes_records():
+            raise NoRecords
+        self.files.add({(key, holder) for key in keys})
 
-    def evict(self, keys: Iterable[int]) -> None:
-        self._run(f"DELETE FROM {TABLE} WHERE id IN ({numbers(keys)})")
+    def evict(self, records: Records) -> None:
+        self.files.remove(records)
 
-    def try_store(self, keys: Sequence[int], holder: str) -> bool:
-        with suppress(Locked):
-            self.store(keys, holder)
+    def release(self) -> None:
+        super().release()
+        self.files.remove(self._in_transaction)
+        self._in_transaction = set()
+
+    # In autocommit
+
+    def try_store(self, record: FenceRecord) -> bool:
+        self.store(record.names, record.holder)
+        record.snapshot = self._unfinished_snapshot()
+        if self.read(record.names) <= record.as_stored:
             return True
-        return False
+        try:
+            found = self.try_begin_write(list(record.names), None)
+            if found is not None:
+                self.store(record.names, record.holder)  # It may have been evicted.
+                self.evict(found - record.as_stored)
+        except StaleSnapshot:
+            record.snapshot = object()  # It cannot wait, so it may only read.
+            return True
+        finally:
+            self.end_write()
+        return found is not None
 
-    def try_read(self, keys: Sequence[int]) -> Holders | None:
-        with suppress(Locked):
-            return self._read(keys)
+    def _unfinished_snapshot(self) -> object:
+        """Identify the state that an ``iterator()`` keeps the connection on, if any."""
+        driver = self.connection.connection
+        try:
+            # Python has no way to ask. SQLite refuses to replace one during a query.
+            driver.create_collation("distlock", str.find)
+            driver.create_collation("distlock", str.find)
+        except driver.OperationalError:
+            return self._data_version()
         return None
 
-    def erase(self, keys: Iterable[int], holder: str) -> None:
-        # Whoever has the write lock may be waiting for our name, so do not wait long.
-        self._leftovers[holder] = list(keys)
-        wanted = " OR ".join(
-            self._own_or_old(keys, holder) for holder, keys in self._leftovers.items()
-        )
-        with suppress(Locked, NoRecords), self.briefly(ERASE_FOR):
-            run_raw(self.connection, f"DELETE FROM {TABLE} WHERE {wanted}")
-            self._leftovers.clear()
-        if len(self._leftovers) > 100:  # The purge gets them.
-            self._leftovers.clear()
+    def _data_version(self) -> object:
+        """Return a value that changes with each commit of another connection."""
+        driver = self.connection.connection
+        return id(driver), run_raw(self.connection, "PRAGMA data_version")
 
-    def try_begin_write(self, keys: Sequence[int], lease: float) -> Holders | None:
-        # With BEGIN, the COMMIT would fail while the caller has yet to fetch the rows
-        # of an INSERT ... RETURNING. So leave a write of our own unfinished instead:
-        # SQLite commits when the last of the two has finished.
-        hold = f"UPDATE {TABLE} SET holder = holder WHERE id = {keys[0]} RETURNING id"
-        try:
-            if in_memory(self.connection):
-                raise NoRecords
-            with self.briefly(), self.connection.wrap_database_errors:
-                if self.connection.features.can_return_columns_from_insert:
-                    self._pending = self.connection.connection.execute(hold)
-                else:  # Before SQLite 3.35, there is no RETURNING on either side.
-                    self._begin_write()
-        except Locked:
-            return None
-        except NoRecords:
-            self.has_records = False
-            return {} if in_memory(self.connection) or self.try_write_lock() else None
-        return self.try_read(keys)
+    def check_snapshot(self, record: FenceRecord) -> None:
+        if record.snapshot is not None and record.snapshot != self._data_version():
+            raise StaleSnapshot(ITERATING)
+        record.snapshot = None
 
-    def _begin_write(self) -> None:
+    def try_read(self, keys: Sequence[int]) -> Records | None:
+        return self.read(keys)
+
+    def erase(self, records: Records) -> Records:
+        self.files.remove(records)
+        return set()
+
+    def purge(self) -> None:
+        self.files.purge()
+
+    def try_begin_write(
+        self, keys: Sequence[int], limit: float | None
+    ) -> Records | None:
+        if not self.takes_records():  # Its threads lock whole tables, and do not wait.
+            return self.read(keys)
         if not self.connection.connection.in_transaction:
             self._began = True
-            run_raw(self.connection, "BEGIN IMMEDIATE")
+            run_raw(self.connection, "BEGIN")
+        return self.read(keys) if self.try_write_lock() else None
 
     def write(self, statement: Statement) -> Any:
-        result = statement.run()
-        if self._pending:
-            with self.connection.wrap_database_errors:
-                self._pending.fetchall()  # The commit, which can fail.
-        elif self._began:
-            run_raw(self.connection, "COMMIT")
+        if statement.call.method == "executescript":
+            self.end_write()  # It would commit first, so it is only checked.
+            return statement.run()
+        try:
+            result = statement.run()
+            if statement.call.cursor.description:
+                result = statement.fetch_ahead()  # SQLite cannot commit before that.
+        finally:
+            # In autocommit, what a statement did before it failed can stay.
+            self.commit_write()
         return result
 
+    def commit_write(self) -> None:
+        if self._began and self.connection.connection.in_transaction:
+            run_raw(self.connection, "COMMIT")
+
     def end_write(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            with suppress(Error), self.connection.wrap_database_errors:
-                pending.close()
-        elif self._began:
-            with suppress(Error), self.connection.wrap_database_errors:
-                self.connection.connection.rollback()  # Nothing, after a commit.
-            self._began = False
+        if self._began and self.connection.connection.in_transaction:
+            with suppress(Error):
+                run_raw(self.connection, "ROLLBACK")
+        self._began = False
