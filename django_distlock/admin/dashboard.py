@@ -11,8 +11,7 @@ dataclasses of ``operations/report.py``, which is where a new fact is gathered.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlencode
 
@@ -20,7 +19,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import DELETION, LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import BadRequest, ImproperlyConfigured
-from django.core.paginator import Page, Paginator
+from django.core.paginator import Paginator
 from django.db import OperationalError, connections, router
 from django.http import HttpResponse, HttpResponseRedirect, QueryDict
 from django.template.response import TemplateResponse
@@ -82,8 +81,9 @@ class Pages:
             locks = [status for status in locks if status.waiters]
         elif show == "deadlocked":
             locks = [status for status in locks if status.deadlocked]
-        page = _page(locks, self.admin.list_per_page, query.get("p"))
-        jobs = _page(report.jobs_found_by(search), JOBS_PER_PAGE, query.get("jobs"))
+        page = Paginator(locks, self.admin.list_per_page).get_page(query.get("p"))
+        all_jobs = Paginator(report.jobs_found_by(search), JOBS_PER_PAGE)
+        jobs = all_jobs.get_page(query.get("jobs"))
         context = {
             "title": _("Locks"),
             "report": report,
@@ -92,9 +92,11 @@ class Pages:
             "period": period,
             "periods": PERIODS,
             "page": page,
+            "lock_pages": page.paginator.get_elided_page_range(page.number),
             "rows": [(status, self._release_url(status)) for status in page],
             "why_empty": _why_empty(report, search.backend),
             "jobs": jobs,
+            "job_pages": all_jobs.get_elided_page_range(jobs.number),
             **_figures(report),
         }
         if report.history:
@@ -158,11 +160,12 @@ class Pages:
         for warning in outcome.warnings():
             self._say(warning, messages.WARNING)
         using = router.db_for_write(LogEntry)
-        # SQLite has one writer at a time, and that may be the very holder.
+        # SQLite has one writer at a time, and that may be the very holder. Inside a
+        # transaction it is this request instead.
         busy = (using, 0) in outcome.still_open
-        if (busy and not connections[using].in_atomic_block) or not _log(
-            entries, using
-        ):
+        if not busy or connections[using].in_atomic_block:
+            _log(entries, using)
+        if entries:
             in_background(_log_when_free, entries, using)
             later = _("The log will get its entry as soon as the database is free.")
             self._say(later, messages.WARNING)
@@ -188,27 +191,22 @@ class Pages:
         return TemplateResponse(self.request, template, context)
 
 
-def _log(entries: list[LogEntry], using: str) -> bool:
-    try:
+def _log(entries: list[LogEntry], using: str) -> None:
+    """Save the entries, and leave in the list those that the database refused."""
+    with suppress(OperationalError):
         while entries:
             entries[0].save(using=using)
             del entries[0]
-    except OperationalError:
-        return False
-    return True
 
 
 def _log_when_free(entries: list[LogEntry], using: str) -> None:
     for _attempt in range(LOG_ATTEMPTS):
         with closing(connections[using]):
-            if _log(entries, using):
-                return
+            _log(entries, using)
+        if not entries:
+            return
         time.sleep(1)
     logger.warning("A forced release was not written to the admin's log.")
-
-
-def _page(items: Sequence[Any], size: int, number: str | None) -> Page[Any]:
-    return Paginator(items, size).get_page(number)
 
 
 def _figures(report: Report) -> dict[str, float]:

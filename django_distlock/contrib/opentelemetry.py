@@ -71,7 +71,8 @@ class SpanAndMetricReporter:
         self, signal: Any, name: str, template: str, backend: str, **kwargs: Any
     ) -> None:
         phase, argument, outcome = EVENTS[signal]
-        seconds, end = kwargs[argument], time_ns()
+        seconds = kwargs[argument]
+        end = time_ns()
         if template == name:
             # Names that were formatted by hand would each make a time series.
             subject = admit((backend, name), self._subjects)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timezone
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -34,16 +33,19 @@ from django_distlock.utils.process import at_fork
 #: Seconds between the monitor's rounds.
 TICK = 0.1
 #: Seconds that a caller waits before it is suspected, and between two searches.
-SUSPECT_AFTER, SEARCH_EVERY = 0.4, 0.25
+SUSPECT_AFTER = 0.4
+SEARCH_EVERY = 0.25
 #: Seconds for which a cycle must last. Listings are not taken at one instant, so
 #: one sighting proves nothing. PostgreSQL's own detector also gets to act first.
 CONFIRM_AFTER = 0.8
 #: Seconds that a store is given to answer about one name, and to list all.
-ANSWER, LISTING = 0.5, 5.0
-#: The least and the most seconds between two looks at who holds a name.
-QUICKEST_LOOK, SLOWEST_LOOK = 0.2, 2.0
+ANSWER = 0.5
+LISTING = 5.0
 #: Seconds from which a wait goes into the history, and between two reports of it.
-NOTABLE_WAIT, REPORT_EVERY = 0.1, 1.0
+NOTABLE_WAIT = 0.1
+REPORT_EVERY = 1.0
+#: A holder that was in the way for fewer seconds than this is not to blame for a wait.
+NOTABLE_HOLD = 0.05
 #: The most names that one round asks a store about one by one.
 MAX_LOOKUPS = 8
 #: Stands for the backend in the records of a wait for SQLite's write lock.
@@ -75,38 +77,6 @@ class Wait:
         return _on_write_lock(record, self.database) if self.database else record
 
 
-class HolderWatch:
-    """Times the holders of one name, for as long as this process waits for it."""
-
-    def __init__(self, since: float) -> None:
-        self.next_look = since + TICK / 2
-        self._last_look = since
-        #: By claim id, since when each current holder has been in the way.
-        self._since: dict[str, float] = {}
-
-    def see(self, records: list[LockRecord]) -> Holder | None:
-        """Note who holds the name now, and return who has been in the way longest."""
-        now = monotonic()
-        date = datetime.now(timezone.utc)
-        self.next_look = now + QUICKEST_LOOK
-        # A holder that is too new to have described itself may be anyone.
-        records = [record for record in records if record.pid]
-        if not records:
-            return None
-        since = {}
-        for record in records:
-            # Its host's clock may be wrong, but it was not there at the last look.
-            granted = max(self._last_look, now - record.seconds_held(date))
-            since[record.id] = self._since.get(record.id, granted)
-        self._since = since
-        self._last_look = now
-        first = min(records, key=lambda record: since[record.id])
-        seconds = now - since[first.id]
-        # The longer a hold lasts, the less it matters just when it ends.
-        self.next_look = max(self.next_look, now + min(seconds / 10, SLOWEST_LOOK))
-        return Holder.of(first, seconds, blocking=True)
-
-
 def deadlock_error(cycle: list[LockRecord]) -> Deadlock:
     """Describe a cycle to its first member."""
     own, *others = cycle
@@ -114,11 +84,13 @@ def deadlock_error(cycle: list[LockRecord]) -> Deadlock:
     links += [
         f"held by {other.who}, which waits for {_wanted(other)}" for other in others
     ]
+    # SQLite's write lock is no name of the caller's, so give the one that it holds.
+    subject = cycle[-1] if own.backend == SQLITE else own
     return Deadlock(
         f"Deadlock: {', '.join(links)}, held by this caller. Take the locks in one"
         " call, or always in the same order.",
-        name=cycle[-1].name if own.backend == SQLITE else own.name,
-        backend=cycle[-1].backend if own.backend == SQLITE else own.backend,
+        name=subject.name,
+        backend=subject.backend,
         cycle=cycle,
     )
 
@@ -143,8 +115,6 @@ class WaitMonitor:
         self._waits: set[Wait] = set()
         self._thread = UpkeepThread("distlock-monitor", TICK, self._tick)
         self._next_search = 0.0
-        #: By alias and name.
-        self._watches: dict[tuple[str, str], HolderWatch] = {}
         #: So that a caller and the thread do not both report the same seconds.
         self._reporting = threading.RLock()
         #: By alias, the last question to the store. A silent one gets no second.
@@ -191,21 +161,21 @@ class WaitMonitor:
 
     def _watch_holders(self, waits: list[Wait]) -> None:
         by_name = defaultdict(list)
-        for wait in sorted(waits, key=lambda wait: wait.started):
-            if not wait.database:
+        for wait in waits:
+            if not wait.database and monotonic() - wait.started > NOTABLE_HOLD:
                 by_name[wait.alias, wait.claim.name].append(wait)
-        watches = self._watches = {
-            key: self._watches.get(key) or HolderWatch(queue[0].started)
-            for key, queue in by_name.items()
-        }
-        due = [key for key in watches if watches[key].next_look <= monotonic()]
-        due.sort(key=lambda key: watches[key].next_look)
+        due = [key for key in by_name if events.watch_of(*key).is_due()]
+        due.sort(key=lambda key: events.watch_of(*key).last_look)
         for alias, name in due[:MAX_LOOKUPS]:
             if runtime := runtimes.get(alias):
-                records = self._ask(alias, runtime.holders, name)
-                holder = watches[alias, name].see(records)
-                for wait in by_name[alias, name]:
-                    wait.holder = worst(wait.holder, holder)
+                queue = by_name[alias, name]
+                since = min(wait.started for wait in queue)
+                looked = monotonic()
+                holders = self._ask(alias, runtime.holders, name)
+                holder = events.watch_of(alias, name).see(holders, looked, since)
+                if holder and holder.seconds >= NOTABLE_HOLD:
+                    for wait in queue:
+                        wait.holder = worst(wait.holder, holder)
 
     def _search(self, waits: list[Wait]) -> None:
         started = monotonic()
@@ -220,7 +190,9 @@ class WaitMonitor:
             and wait.claim.caller.asker in held
         ]
         names = {name for wait in suspects for name in held[wait.claim.caller.asker]}
-        cycles = self._cycles(suspects) if self._is_anyone_waiting_for(names) else []
+        cycles = []
+        if self._is_anyone_waiting_for(names):
+            cycles = self._cycles(suspects)
         for wait in suspects:
             self._judge(wait, cycles)
         # A large store is slow to list, and must be left in peace for most of the time.
@@ -236,7 +208,8 @@ class WaitMonitor:
         )
 
     def _cycles(self, suspects: list[Wait]) -> list[list[LockRecord]]:
-        records, in_use = [], {wait.alias for wait in suspects}
+        in_use = {wait.alias for wait in suspects}
+        records = []
         for alias in configured_backends():
             with suppress(ImproperlyConfigured):
                 # Another store may be down, and must not hold up the search.
@@ -263,7 +236,8 @@ class WaitMonitor:
         if not wait.must_give_up:
             cycle = _starting_with(wait.claim.id, cycles)
             if [r.id for r in cycle] != [r.id for r in wait.cycle]:
-                wait.cycle, wait.cycle_seen = cycle, monotonic()
+                wait.cycle = cycle
+                wait.cycle_seen = monotonic()
             if not cycle:
                 return
             # Only this process can see a cycle through its own wait for a database.
@@ -333,7 +307,8 @@ def find_cycles(records: Iterable[LockRecord]) -> list[list[LockRecord]]:
     }:
         stuck -= freed
 
-    cycles, seen = [], set[str]()
+    cycles = []
+    seen = set[str]()
     for owner in sorted(stuck):
         path = []
         while owner not in seen:

@@ -1,4 +1,4 @@
-"""Tells the project what became of a claim: signals, logs and ``on_lost``."""
+"""Tells what became of a claim: signals, logs, ``on_lost`` and the history."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime, timedelta, timezone
+from functools import lru_cache
 from typing import Any
 from weakref import ref
 
@@ -14,10 +16,14 @@ from django.dispatch import Signal
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, read_note
-from django_distlock.records import Holder
+from django_distlock.records import Holder, LockRecord
 from django_distlock.signals import incident, lock_lost, lock_released
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
+
+#: The least and the most seconds between two looks at who holds a name.
+QUICKEST_LOOK = 0.15
+SLOWEST_LOOK = 2.0
 
 #: The acquisitions of the blocks around the running code, outermost first. As a
 #: context variable it follows ``sync_to_async``. The references are weak, so that a
@@ -65,6 +71,56 @@ def report_incident(
         holder=holder,
         reported=reported,
     )
+
+
+class HolderWatch:
+    """Adds up the time for which each holder of one name keeps this process waiting."""
+
+    def __init__(self) -> None:
+        #: When the store was last asked, and when it last named a holder.
+        self.last_look = -math.inf
+        self._last_seen = -math.inf
+        #: By claim id, for those who held the name at the last look.
+        self._seconds: dict[str, float] = {}
+
+    def is_due(self) -> bool:
+        # The longer a hold lasts, the less it matters just when it ends.
+        gap = min(max(self._seconds.values(), default=0) / 10, SLOWEST_LOOK)
+        return monotonic() - self.last_look >= max(gap, QUICKEST_LOOK)
+
+    def see(
+        self, holders: list[LockRecord], looked: float, waiting_since: float
+    ) -> Holder | None:
+        """Note who holds the name, and return who has been in the way longest.
+
+        ``looked`` is when the store was asked. A holder may have left since then.
+        """
+        self.last_look = looked
+        date = datetime.now(timezone.utc) - timedelta(seconds=monotonic() - looked)
+        # A holder that is too new to have described itself may be anyone.
+        described = [holder for holder in holders if holder.pid]
+        if not described:
+            return Holder.of(holders[0], 0) if holders else None
+        before = self._seconds
+        unseen = max(0, looked - max(self._last_seen, waiting_since))
+        seconds = {}
+        for holder in described:
+            if holder.id in before:
+                seconds[holder.id] = before[holder.id] + unseen
+            else:
+                # Its host's clock may be wrong, but it was not there at the last look.
+                seconds[holder.id] = min(holder.seconds_held(date), unseen)
+        # In this order, two threads that look at once count no second twice.
+        self._last_seen = max(self._last_seen, looked)
+        self._seconds = seconds
+        longest = max(described, key=lambda holder: seconds[holder.id])
+        return Holder.of(longest, seconds[longest.id], blocking=True)
+
+
+@lru_cache(maxsize=4096)
+def watch_of(alias: str, name: str) -> HolderWatch:
+    """A watch outlasts a wait, since one holder can outlast many timeouts."""
+    return HolderWatch()
 
 
 def ended(backend: BaseBackend, claims: Sequence[Claim]) -> None:

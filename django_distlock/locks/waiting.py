@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import suppress
-from datetime import datetime, timezone
 from functools import partial
 from types import GeneratorType
 
@@ -19,7 +18,7 @@ from django_distlock.exceptions import BackendUnavailable, Deadlock, LockTimeout
 from django_distlock.locks import events
 from django_distlock.locks.deadlocks import Wait, deadlock_error, monitor
 from django_distlock.locks.runtime import Runtime
-from django_distlock.records import Holder, LockRecord, worst
+from django_distlock.records import LockRecord
 from django_distlock.signals import lock_timed_out
 from django_distlock.utils import logger
 from django_distlock.utils.clock import monotonic
@@ -78,7 +77,8 @@ class Waiter:
                     if not (self.answered or self._stalled(sent)):
                         raise outage  # It is down, or refuses us: say so at once.
                     # It may only be slow, or restarting.
-                    if min(c.remaining() for c in self.claims) <= (gap := next(gaps)):
+                    gap = next(gaps)
+                    if min(claim.remaining() for claim in self.claims) <= gap:
                         raise outage
                     yield Pause(Wakeup(), gap)
                 sent = monotonic()
@@ -196,27 +196,20 @@ class Waiter:
     def _timed_out(self, claim: Claim, timeout: float) -> LockTimeout:
         """Announce a timeout, and return an error that says who was in the way."""
         alias = self.backend.alias
-        waited = monotonic() - self.asked
+        now = monotonic()
         holders = []
         with suppress(BackendUnavailable, ImproperlyConfigured):
             holders = self.runtime.holders(claim.name)
         message = f"Lock {claim.name!r} was still busy after {timeout:g} s."
         message += _describe(holders)
         logger.info("%s", message)
-        events.send(lock_timed_out, self.backend, claim, waited=waited)
+        events.send(lock_timed_out, self.backend, claim, waited=now - self.asked)
         if not self.at_once:
-            holder = _longest_in_the_way(holders, waited)
+            holder = events.watch_of(alias, claim.name).see(holders, now, self.asked)
             events.report_incident("timeout", alias, claim, holder=holder)
         return LockTimeout(
             message, name=claim.name, backend=alias, timeout=timeout, holders=holders
         )
-
-
-def _longest_in_the_way(holders: list[LockRecord], waited: float) -> Holder | None:
-    now = datetime.now(timezone.utc)
-    return worst(
-        *(Holder.of(h, min(h.seconds_held(now), waited), True) for h in holders)
-    )
 
 
 def _describe(holders: list[LockRecord]) -> str:

@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from itertools import chain
@@ -25,6 +25,7 @@ from django.db.models import Case, F, QuerySet, TextField, Value, When
 from django.db.models.functions import Greatest, Least
 from django.db.utils import ConnectionHandler
 
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.raw import NOW, in_memory, lock_file
 from django_distlock.models.tables import ForcedRelease, HistoryRow
 from django_distlock.operations.listing import CONNECT_TIMEOUT, Search, own_connection
@@ -37,7 +38,9 @@ from django_distlock.utils.process import at_fork
 
 T = TypeVar("T")
 
-MINUTE, HOUR, WEEK = 60, 3600, 7 * 86_400
+MINUTE = 60
+HOUR = 60 * MINUTE
+WEEK = 7 * 24 * HOUR
 #: Each incident is counted in an interval of each length, which is kept for so long.
 #: So a week's history is read from no more rows than that of a few hours.
 KEPT = {MINUTE: 6 * HOUR, 30 * MINUTE: WEEK}
@@ -193,6 +196,7 @@ class HistoryTables:
         found = {subject for subject in harms if search.finds_template(*subject)}
         if search.text:
             found.update(_found_by_holder(rows, search))
+        # A forced release counts as a failure of the template that its name fits.
         forced = []
         for row in self.releases.filter(at__gte=history.start).order_by("-at"):
             release = _read_release(row)
@@ -307,17 +311,20 @@ def ask_history(question: Callable[[HistoryTables], T]) -> Future[T]:
 @contextmanager
 def open_history(database: BaseDatabaseWrapper) -> Iterator[HistoryTables]:
     """Connect to the history that belongs to a database."""
-    on_sqlite = database.vendor == "sqlite"
-    with _beside_sqlite(database) if on_sqlite else nullcontext(database) as connection:
-        # The ORM needs an alias. With gevent, "threads" may share the database's own.
-        alias = connection.alias if on_sqlite else f"distlock-history-{id(database)}"
-        connections[alias] = connection
-        try:
-            if on_sqlite:
-                _create_tables(connection)
-            yield HistoryTables(alias)
-        finally:
-            del connections[alias]
+    with ExitStack() as stack:
+        stack.enter_context(fresh_reads())
+        if database.vendor == "sqlite":
+            connection = stack.enter_context(_beside_sqlite(database))
+            alias = connection.alias
+        else:
+            # With gevent, "threads" may share the database's own alias.
+            connection = database
+            alias = f"distlock-history-{id(database)}"
+        connections[alias] = connection  # The ORM finds a connection only by its alias.
+        stack.callback(connections.__delitem__, alias)
+        if connection.vendor == "sqlite":
+            _create_tables(connection)
+        yield HistoryTables(alias)
 
 
 @contextmanager

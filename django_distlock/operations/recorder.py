@@ -2,8 +2,7 @@
 
 The caller who had the incident may have just been handed a lock, so it only appends
 to a queue. A background thread sums and writes the queue at once, and then every few
-seconds for as long as more comes in. It is connected only while it writes, and ends
-when there is nothing left to write.
+seconds for as long as more comes in. It is connected only while it writes.
 """
 
 from __future__ import annotations
@@ -11,8 +10,9 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections import deque
+from contextlib import suppress
 from multiprocessing.util import Finalize
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from django.db import OperationalError
 
@@ -24,13 +24,20 @@ from django_distlock.operations.listing import own_connection
 from django_distlock.operations.totals import Subject, Totals
 from django_distlock.records import Holder
 from django_distlock.utils import logger
+from django_distlock.utils.background import UpkeepThread
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import identity
 
+T = TypeVar("T")
+
 #: The shortest wait that counts, in seconds.
 SHORTEST_WAIT = 0.1
-#: Seconds between two writes. Trouble that has just begun is written more often.
-INTERVAL, FIRST_INTERVAL = 5.0, 1.0
+#: Seconds between the thread's rounds.
+TICK = 0.05
+#: The least and the most seconds between two writes. Trouble that has just begun is
+#: written most often.
+FIRST_INTERVAL = 1.0
+INTERVAL = 5.0
 #: Seconds by which the last write may delay the process's exit.
 EXIT_TIMEOUT = 2.0
 #: The most incidents that wait to be written. Beyond that, the oldest are dropped.
@@ -66,11 +73,14 @@ def record(
     holder: Holder | None = None,
     **kwargs: Any,
 ) -> None:
-    """Queue what ``signals.incident`` has carried."""
+    """Queue what ``signals.incident`` has carried.
+
+    A long wait is sent several times. ``reported`` is how much of it was sent before.
+    """
     now = monotonic()
     totals = Totals(first=now, last=now, holder=holder)
     if seconds >= SHORTEST_WAIT:
-        totals.waits = 0 if reported else 1
+        totals.waits = int(not reported)
         totals.waited = seconds - reported
         totals.longest = seconds
         totals.first = now - totals.waited
@@ -87,75 +97,49 @@ class Recorder:
 
     def __init__(self) -> None:
         self.queue: deque[Incident] = deque(maxlen=MAX_QUEUED)
+        self.thread = UpkeepThread("distlock-history", TICK, self._tick)
         #: What the thread has taken from the queue, and has yet to write.
         self._unwritten: deque[Incident] = deque(maxlen=MAX_QUEUED)
-        #: It guards the start and the end of the thread.
-        self._mutex = threading.RLock()
-        self._thread: threading.Thread | None = None
-        self._hurry = threading.Event()
-        self._exiting = False
+        #: One for each caller of ``flush()`` that is waiting.
+        self._flushes: deque[threading.Event] = deque()
+        self._next_write = 0.0
+        self._interval = FIRST_INTERVAL
         # Unlike atexit, this also runs when a child of multiprocessing ends.
-        Finalize(None, self._at_exit, exitpriority=0)
+        Finalize(None, self.flush, exitpriority=0)
 
     def add(self, new: Incident) -> None:
         self.queue.append(new)
-        if self._thread is None:
-            self._start()
-
-    def _start(self) -> None:
-        with self._mutex:
-            if self._thread is None and not self._exiting:
-                self._hurry.clear()
-                # With no context, the thread is inside none of the caller's locks.
-                thread = threading.Thread(
-                    target=contextvars.Context().run,
-                    args=(self._run,),
-                    name="distlock-history",
-                    daemon=True,
-                )
-                thread.start()
-                self._thread = thread
+        self.thread.used = True
+        if not self.thread.running:
+            with suppress(RuntimeError):  # Python starts no thread as it shuts down.
+                self.thread.start()
 
     def flush(self, timeout: float = EXIT_TIMEOUT) -> None:
-        """Have the thread write what is left and end, and wait for that."""
-        with self._mutex:
-            thread = self._thread
-            self._hurry.set()
-        if thread:
-            thread.join(timeout)
+        """Have the thread write what is left, and wait for that."""
+        self.thread.used = True
+        if self.thread.running:
+            written = threading.Event()
+            self._flushes.append(written)
+            written.wait(timeout)
 
-    def _at_exit(self) -> None:
-        self._exiting = True  # Python may refuse to start a thread from now on.
-        self.flush()
+    def _tick(self) -> bool:
+        flushes = _take_all(self._flushes)
+        if flushes or monotonic() >= self._next_write:
+            self._unwritten.extend(_take_all(self.queue))
+            if self._unwritten:
+                # With no context, the write is inside none of a caller's locks.
+                contextvars.Context().run(self._write)
+                self._next_write = monotonic() + self._interval
+                self._interval = min(1.5 * self._interval, INTERVAL)
+            else:
+                self._interval = FIRST_INTERVAL
+        for written in flushes:
+            written.set()
+        return bool(self.queue or self._unwritten)
 
-    def _run(self) -> None:
-        with self._mutex:
-            if self._thread is not threading.current_thread():
-                return  # An interrupt has cut _start() short.
-        young_until = monotonic() + INTERVAL
-        while True:
-            last_try = self._hurry.is_set()
-            refused = not self._write()
-            young = monotonic() < young_until
-            if not last_try:
-                self._hurry.wait(min(FIRST_INTERVAL, INTERVAL) if young else INTERVAL)
-            if young and not self._hurry.is_set():
-                continue
-            with self._mutex:
-                # add() appends and then looks for a thread, and we do the reverse. So
-                # either it starts a new one, or this one goes on.
-                self._thread = None
-                finished = last_try if refused else not self.queue
-                if finished:
-                    return
-                self._thread = threading.current_thread()
-
-    def _write(self) -> bool:
-        """Write the queue. If the server refuses to connect, keep it and say so."""
+    def _write(self) -> None:
+        """Write what was taken from the queue, or keep it if the server is down."""
         unwritten = self._unwritten
-        unwritten.extend(self.queue.popleft() for _ in range(len(self.queue)))
-        if not unwritten:
-            return True
         try:
             alias = history_database()
             with instead_of_listings(alias), own_connection(alias) as database:
@@ -167,10 +151,14 @@ class Recorder:
                         tables.add(batch)
         except Exception as error:  # noqa: BLE001 (history must never be in the way)
             logger.debug("History was not written: %s", error)
-            if isinstance(error, OperationalError) and unwritten:
-                return False
+            if isinstance(error, OperationalError):
+                return
         unwritten.clear()
-        return True
+
+
+def _take_all(queue: deque[T]) -> list[T]:
+    """Empty a queue, and lose nothing that another thread is adding."""
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 _recorders: dict[int, Recorder] = {}

@@ -77,23 +77,18 @@ class Release:
 
     def why_nothing_was_released(self) -> str:
         """Say only what is known: it may have let go, or been released just before."""
-        facts = {"name": self.name}
-        if holders := self._find_holders():
-            facts["holder"] = "; ".join(holder.who for holder in holders[:MAX_NAMED])
-            return (
-                _(
-                    "Nothing was released. “%(name)s” is still held, but not by the"
-                    " holder that you confirmed. It is now held by %(holder)s."
-                )
-                % facts
+        holders = "; ".join(h.who for h in self._find_holders()[:MAX_NAMED])
+        if holders:
+            message = _(
+                "Nothing was released. “%(name)s” is still held, but not by the"
+                " holder that you confirmed. It is now held by %(holder)s."
             )
-        return (
-            _(
+        else:
+            message = _(
                 "Nothing was released, as nobody holds “%(name)s” now. Its holder had"
                 " finished, or had been released already."
             )
-            % facts
-        )
+        return message % {"name": self.name, "holder": holders}
 
     def consequences(self) -> Iterator[str]:
         """Yield what else may happen, on stores whose locks live on a connection."""

@@ -16,6 +16,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, router
 from django.utils.translation import gettext as _
 
+from django_distlock.compat.caches import fresh_reads
 from django_distlock.conf import configured_backends
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.jobs.runners import is_alive
@@ -41,10 +42,12 @@ from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe_error
 
 #: Seconds in which a store must answer at all, and then finish its listing.
-ANSWER, LISTING = 1.2, 10.0
+ANSWER = 1.2
+LISTING = 10.0
 FAILURES = (BackendUnavailable, ImproperlyConfigured, OSError, TimeoutError, Error)
 #: A job is overdue once it is late by this part of its interval, or by five minutes.
-GRACE, LONGEST_GRACE = 0.2, 300 * SECOND
+GRACE = 0.2
+LONGEST_GRACE = 300 * SECOND
 EVERYTHING = Search()
 
 
@@ -150,7 +153,11 @@ def gather(
     silent = _add_blockers(report, blockers, deadline)
     if router.db_for_write(Job) not in silent:
         try:
-            report.jobs = sorted(_jobs(report), key=_troubled_first)
+            with fresh_reads():  # An ORM cache does not notice the jobs' raw SQL.
+                jobs = list(_jobs(report))
+            report.jobs = sorted(
+                jobs, key=lambda job: (not job.failed, not job.overdue)
+            )
         except Error as error:
             report.note(_("Jobs"), error)
     if reading:
@@ -213,10 +220,6 @@ def _job_status(job: Job, now: int) -> JobStatus:
         status.due = to_datetime(due / SECOND)
         status.overdue = now > due + min(GRACE * interval, LONGEST_GRACE)
     return status
-
-
-def _troubled_first(job: JobStatus) -> tuple[bool, bool]:
-    return not job.failed, not job.overdue
 
 
 class BackendProbe:

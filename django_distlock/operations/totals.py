@@ -16,10 +16,13 @@ from django_distlock.records import Holder, worst
 Subject = tuple[str, str]
 
 #: In a ranking, a failure weighs as much as this many seconds of waiting.
-FAILURE_WEIGHT, CONFLICT_WEIGHT = 10, 1
+FAILURE_WEIGHT = 10
+CONFLICT_WEIGHT = 1
 #: How many subjects there may be before no new name, group or template is admitted.
 #: Templates get the most room, so that names formatted by hand cannot crowd them out.
-MAX_NAMES, MAX_GROUPS, MAX_TEMPLATES = 50, 75, 100
+MAX_NAMES = 50
+MAX_GROUPS = 75
+MAX_TEMPLATES = 100
 #: The fields of ``Totals`` that add up, and have a column in the history.
 SUMS = "waits", "waited", "timeouts", "losses", "deadlocks", "row_waits", "conflicts"
 
@@ -85,8 +88,9 @@ def admit(subject: Subject, admitted: Collection[Subject]) -> Subject:
     room = MAX_TEMPLATES if "{" in template else MAX_NAMES
     if subject in admitted or len(admitted) < room:
         return subject
-    prefix = re.match(r"\D*?[:/]|\D*(?=\d)", template)
-    group = backend, f"{prefix[0]}*" if prefix else template
+    group = subject
+    if prefix := re.match(r"\D*?[:/]|\D*(?=\d)", template):
+        group = backend, f"{prefix[0]}*"
     if group in admitted or len(admitted) < MAX_GROUPS:
         return group
     return backend, "*"

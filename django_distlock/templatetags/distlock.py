@@ -1,12 +1,10 @@
-"""``{% idempotency_field %}``, and the dashboard's own tags and filters."""
+"""``{% idempotency_field %}``, and the dashboard's own filters."""
 
 from __future__ import annotations
 
 import uuid
-from typing import Any
 
 from django import template
-from django.core.paginator import Page
 from django.forms import HiddenInput
 from django.utils.html import format_html
 from django.utils.safestring import mark_safe
@@ -34,20 +32,6 @@ register.filter("distlock_age", age)
 def distlock_site(site: str) -> str:
     """Return the last two parts of a file's path, and the line."""
     return printable("/".join(site.split("/")[-2:]))
-
-
-@register.inclusion_tag("admin/django_distlock/pages.html", takes_context=True)
-def distlock_pages(
-    context: template.Context, page: Page[Any], key: str, label: str, anchor: str = ""
-) -> dict[str, Any]:
-    """Link to a table's other pages, whose number is ``key`` in the query string."""
-    query = context["request"].GET.copy()
-    links = []
-    for number in page.paginator.get_elided_page_range(page.number):
-        query[key] = number
-        is_page = isinstance(number, int)
-        links.append((number, f"?{query.urlencode()}{anchor}" if is_page else None))
-    return {"page": page, "links": links, "label": label}
 
 
 @register.simple_tag(takes_context=True)

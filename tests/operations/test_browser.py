@@ -1,31 +1,27 @@
-"""The dashboard in a real browser, served by ``runserver``."""
+"""The dashboard in a real browser."""
 
+import asyncio
 import json
 import threading
 import time
 from contextlib import ExitStack
-from subprocess import DEVNULL
 
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
+from django.contrib.staticfiles.handlers import StaticFilesHandler
+from django.test import Client
+from django.test.testcases import LiveServerThread
 
 from django_distlock import atomic_lock, lock, once
 from django_distlock.models.tables import Job
 from django_distlock.records import Holder
 from tests.app.models import Tally
-from tests.support.browser import (
-    check_every_screen,
-    chromium,
-    each_screen,
-    log_in,
-    overflowing,
-)
+from tests.support.browser import check_every_screen, chromium, each_screen, overflowing
 from tests.support.history import happened, history
 from tests.support.locks import await_waiters, in_thread, listed
-from tests.support.programs import await_port
-from tests.support.servers import HOST, eventually, free_port
+from tests.support.servers import HOST, eventually
 
 pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.slow]
 
@@ -50,20 +46,45 @@ def hold(store):
         yield hold
 
 
-@pytest.fixture
-def page(database, no_history, hold, launch):
-    User.objects.create_superuser("admin", password="admin")
-    port = free_port()
-    command = "django", "runserver", f"{HOST}:{port}", "--noreload", "--insecure"
-    await_port(launch(*command, stdout=DEVNULL, stderr=DEVNULL), port)
-    errors = []
+@pytest.fixture(scope="module")
+def one_browser():
+    """Starting it takes longer than most tests, so they share it."""
     with chromium() as browser:
-        page = log_in(browser, f"http://{HOST}:{port}/admin/django_distlock/lock/")
+        # Django would refuse the other fixtures' queries beside Playwright's loop.
+        loop = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)
+        yield browser, loop
+        asyncio._set_running_loop(loop)
+
+
+@pytest.fixture
+def dashboard_url(database):
+    server = LiveServerThread(HOST, StaticFilesHandler)
+    server.daemon = True
+    server.start()
+    assert server.is_ready.wait(20)
+    yield f"http://{HOST}:{server.port}/admin/django_distlock/lock/"
+    server.terminate()
+
+
+@pytest.fixture
+def page(one_browser, dashboard_url, no_history, hold):
+    client = Client()
+    client.force_login(User.objects.create_superuser("admin"))
+    session = {"name": "sessionid", "value": client.session.session_key}
+    browser, loop = one_browser
+    errors = []
+    with ExitStack() as stack:
+        asyncio._set_running_loop(loop)
+        stack.callback(asyncio._set_running_loop, None)
+        context = stack.enter_context(browser.new_context())
+        context.add_cookies([session | {"domain": HOST, "path": "/"}])
+        page = context.new_page()
         page.on("pageerror", errors.append)
-        # From here on the page refreshes only when a test tells it to.
+        # The page refreshes only when a test tells it to.
         page.clock.install(time=0)
         page.clock.pause_at(3600)
-        page.reload()
+        page.goto(dashboard_url)
         yield page
     assert not errors
 
@@ -218,7 +239,7 @@ def test_both_pages_fit_a_phone(page, hold):
 
 def test_a_stall_is_shown_while_it_lasts_with_the_holder_that_causes_it(page, hold):
     def take_turn(pk, label):
-        with lock(f"order:{pk}", label=label):
+        with lock(f"order:{pk}", label=label, timeout=None):
             if label == "import":
                 handed_over.append(time.time())
                 assert done.wait(60)
@@ -241,8 +262,7 @@ def test_a_stall_is_shown_while_it_lasts_with_the_holder_that_causes_it(page, ho
     refresh(page)
     held_for = page.inner_text("#distlock-locks [data-label='Held for']")
     assert float(held_for.strip(" s\n")) < time.time() - handed_over[0] + 0.2
-    for summary in page.locator("summary").all():
-        summary.click()
+    page.locator("details").evaluate_all("(all) => all.forEach((d) => d.open = true)")
     for _ in each_screen(page):
         worst = page.locator("[data-label='Worst holder']", has_text="import")
         assert "while others waited" in worst.inner_text()
@@ -261,7 +281,8 @@ def test_a_double_click_releases_a_writing_holder_and_is_logged(page, spawn):
     holder = spawn(write)
     holder.result()
     show(page, "a")
-    page.click("#distlock-locks a")
+    with page.expect_navigation():
+        page.click("#distlock-locks a")
     check_screens(page)
     # As a hand does it: the second click comes while the first is being answered.
     page.locator("#distlock button").evaluate(
@@ -302,7 +323,8 @@ def test_the_search_finds_history_and_any_of_many_jobs(page):
     assert names("jobs")[:2] == ["digest", "sync:251"]
     assert "overdue by 1h" in page.inner_text("#distlock-jobs tbody tr")
     assert page.locator("#distlock-jobs thead th").count() == 5
-    page.click("#distlock-jobs nav >> text=13")
+    with page.expect_navigation():
+        page.click("#distlock-jobs nav >> text=13")
     assert names("jobs")[-1] == "sync:2"
     check_screens(page)
     search("order:7")

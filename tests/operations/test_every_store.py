@@ -27,9 +27,11 @@ pytestmark = pytest.mark.usefixtures("no_history")
 def test_the_dashboard_times_releases_and_remembers(store):
     client, staff = Client(), {"is_staff": True, "is_superuser": True}
     client.force_login(User.objects.get_or_create(username="ada", **staff)[0])
+    entered = threading.Event()
     done = threading.Event()
 
     def order(pk):
+        entered.set()
         assert done.wait(20)
 
     first = lock("order:7", label="first").acquire()
@@ -45,10 +47,13 @@ def test_the_dashboard_times_releases_and_remembers(store):
     answer = client.post(link, inputs(client.get(link).text), follow=True)
     assert "Released “order:7”" in answer.text
 
-    # The time of the grant may take a moment to be listed.
-    eventually(lambda: [r for r in listed("order:7", "held") if r.held_since > before])
+    # Until the new holder says when it got the lock, it is listed as just granted.
+    assert entered.wait(20)
+    after = datetime.now(timezone.utc)
+    eventually(lambda: [r for r in listed("order:7", "held") if r.held_since < after])
     report = client.get(URL).context["report"]
-    assert report.locks[0].held < (report.now - before).total_seconds()
+    granted = report.now - timedelta(seconds=report.locks[0].held)
+    assert before < granted < after
     done.set()
     waiter.result(20)
     first.release()

@@ -3,7 +3,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -26,6 +25,7 @@ from django_distlock.operations.report import gather
 from django_distlock.operations.totals import MAX_TEMPLATES, Totals, admit, fits
 from django_distlock.records import Holder
 from django_distlock.signals import incident
+from django_distlock.utils import background
 from tests.app.models import Item, Tally
 from tests.operations.test_commands import HOSTILE, command
 from tests.support.history import count_rows, happened, history
@@ -53,7 +53,7 @@ def report(kind, template, seconds=1.0, name=None, site=None):
 
 
 def writer_is_running():
-    return any(thread.name == "distlock-history" for thread in threading.enumerate())
+    return current_recorder().thread.running
 
 
 def test_incidents_add_up_by_template_and_the_worst_comes_first(database):
@@ -289,14 +289,15 @@ def test_it_stays_out_of_the_callers_transaction(database):
         tally = Tally.objects.get()
         report("timeout", "a")
         current_recorder().flush(20)
-        assert not writer_is_running()
+        assert count_rows()
         tally.save()  # On SQLite, a write in between would fail this one.
         transaction.set_rollback(True)
     assert len(queries) == 2
     assert history()["a"]["timeouts"] == 1
 
 
-def test_an_uncontended_lock_starts_and_writes_nothing(database):
+def test_an_uncontended_lock_starts_and_writes_nothing(database, monkeypatch):
+    monkeypatch.setattr(recorder, "_recorders", {})
     with lock("a"):
         pass
     assert not writer_is_running()
@@ -305,7 +306,8 @@ def test_an_uncontended_lock_starts_and_writes_nothing(database):
 
 @pytest.mark.stores("postgresql")
 def test_it_writes_unasked_and_then_keeps_no_thread_or_connection(store, monkeypatch):
-    monkeypatch.setattr(recorder, "INTERVAL", 0.05)
+    monkeypatch.setattr(recorder, "_recorders", {})
+    monkeypatch.setattr(background, "IDLE", 0.05)
     store.configure({"OPTIONS": {"application_name": "watched"}})
     for _ in range(2):
         report("timeout", "a")
@@ -316,14 +318,15 @@ def test_it_writes_unasked_and_then_keeps_no_thread_or_connection(store, monkeyp
 
 
 @pytest.mark.stores("postgresql")
-def test_what_a_server_refuses_is_written_later_and_once(store):
+def test_what_a_server_refuses_is_written_later_and_once(store, caplog):
     sql("CREATE ROLE crowded LOGIN CONNECTION LIMIT 0 IN ROLE pg_write_all_data")
     sql("GRANT pg_read_all_data TO crowded")
     store.configure({"USER": "crowded"})
-    report("timeout", "a")
-    current_recorder().flush(20)
+    with caplog.at_level("DEBUG", "django_distlock"):
+        report("timeout", "a")
+        current_recorder().flush(20)
+    assert "History was not written" in caplog.text
     store.configure()
-    assert count_rows() == 0
     report("timeout", "a")
     assert history()["a"]["timeouts"] == 2
 
@@ -336,8 +339,8 @@ def test_only_the_latest_incidents_wait_for_a_server_that_is_down(store, monkeyp
         for template in "abcde":
             report("timeout", template)
         current_recorder().flush(20)
-    report("timeout", "f")
-    assert sorted(history()) == ["d", "e", "f"]
+    eventually(count_rows)  # With no further incident to prompt it.
+    assert sorted(history()) == ["c", "d", "e"]
 
 
 @pytest.mark.stores("postgresql", "mysql")

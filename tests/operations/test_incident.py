@@ -98,6 +98,52 @@ def test_every_figure_and_name_is_what_really_happened(store, spawn):
     }
 
 
+def take_turns(label, seconds):
+    """For a peer: come back for the lock as soon as it has let go."""
+    yield
+    for _ in range(2):
+        with lock("order:7", label=label, timeout=None):
+            time.sleep(seconds)
+    current_recorder().flush(20)
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite", "postgresql", "redis")
+def test_the_slow_holder_is_blamed_among_quick_ones_that_keep_coming(store, spawn):
+    peers = [spawn(take_turns, "slow", 0.8)]
+    peers += [spawn(take_turns, "quick", 0.005) for _ in range(3)]
+    for peer in peers:
+        peer.result()
+    peers[0].resume()
+    eventually(lambda: listed("order:7", "held"))
+    for peer in peers[1:]:
+        peer.resume()
+    for peer in peers:
+        peer.result()
+    holder = history()["order:7"]["holder"]
+    assert (holder["label"], holder["pid"]) == ("slow", peers[0].pid)
+
+
+@pytest.mark.stores("locmem")
+def test_a_holder_that_outlasts_many_timeouts_is_charged_for_them_all(store):
+    def time_out(seconds):
+        with pytest.raises(LockTimeout):
+            lock("a", timeout=seconds).acquire()
+
+    with lock("a", label="brief").acquire():
+        began = time.time()
+        time_out(0.2)
+        one_long_wait = time.time() - began
+    with lock("a", label="stuck").acquire():
+        began = time.time()
+        for _ in range(int(one_long_wait / 0.05) + 3):
+            time_out(0.05)
+        many_short_waits = time.time() - began
+    holder = history()["a"]["holder"]
+    assert holder["label"] == "stuck"
+    assert one_long_wait < holder["seconds"] < many_short_waits
+
+
 @pytest.mark.stores("locmem")
 def test_only_the_time_for_which_others_waited_counts_against_a_holder(store):
     def wait_behind(held):
