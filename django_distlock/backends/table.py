@@ -59,8 +59,8 @@ class LeaseState:
     """A claim's ``state``, from just before its row is written."""
 
     digest: str
-    #: Whether the row's note says how long its holder had to wait.
-    wait_noted: bool = False
+    #: The ``wait_time`` that the row's note has.
+    noted_wait: float | None = 0
 
 
 LeaseClaim = Claim[LeaseState]
@@ -344,20 +344,21 @@ class TableBackend(BaseBackend[LeaseState]):
         return bool(CLAIM_ID.fullmatch(record.id) and self._delete([record.id]))
 
     def publish(self, claims: Sequence[LeaseClaim]) -> None:
-        """Add the time of the grant to the notes of holders that had to wait."""
+        """Have notes say that their claims are queued, and then when they got in."""
         due = {
             claim: claim.state
             for claim in claims
-            if claim.waited and claim.state and not claim.state.wait_noted
+            if claim.state and claim.state.noted_wait != claim.wait_time
         }
         for batch in batches(list(due), 500):
+            waits = [claim.wait_time for claim in batch]  # They may change meanwhile.
             notes = " ".join(f"WHEN '{c.id}' THEN '{c.note().hex()}'" for c in batch)
             self.db.transact(
                 f"UPDATE {LEASES} SET note = CASE id {notes} END"
                 f" WHERE id IN ({quoted(claim.id for claim in batch)})"
             )
-            for claim in batch:
-                due[claim].wait_noted = True
+            for claim, wait_time in zip(batch, waits, strict=True):
+                due[claim].noted_wait = wait_time
 
     def ping(self) -> None:
         self.db.transact("SELECT 1")

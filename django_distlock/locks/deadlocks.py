@@ -28,7 +28,7 @@ from django_distlock.records import Holder, LockRecord, worst
 from django_distlock.utils import logger
 from django_distlock.utils.background import UpkeepThread, in_background
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import at_fork
+from django_distlock.utils.process import at_fork, is_uwsgi_master
 
 #: Seconds between the monitor's rounds.
 TICK = 0.1
@@ -129,6 +129,9 @@ class WaitMonitor:
     def remove(self, wait: Wait) -> None:
         self._report(wait, at_least=0)
         self._waits.discard(wait)
+        if not self._waits and is_uwsgi_master():  # No thread may be left there.
+            self._thread.stop(LISTING)
+            self.reset()
 
     def _report(self, wait: Wait, at_least: float) -> None:
         """Tell the history of a wait's new seconds, if there are this many."""

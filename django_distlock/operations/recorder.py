@@ -26,7 +26,7 @@ from django_distlock.records import Holder
 from django_distlock.utils import logger
 from django_distlock.utils.background import UpkeepThread
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.process import identity
+from django_distlock.utils.process import identity, is_uwsgi_master
 
 T = TypeVar("T")
 
@@ -113,6 +113,10 @@ class Recorder:
         if not self.thread.running:
             with suppress(RuntimeError):  # Python starts no thread as it shuts down.
                 self.thread.start()
+        if is_uwsgi_master():  # No thread may be left there.
+            _recorders.clear()
+            self.flush()
+            self.thread.stop(EXIT_TIMEOUT)
 
     def flush(self, timeout: float = EXIT_TIMEOUT) -> None:
         """Have the thread write what is left, and wait for that."""

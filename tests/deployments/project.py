@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 # Tracers must start before Django is imported.
@@ -12,7 +13,7 @@ from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.db import connection
 
-from django_distlock import lock
+from django_distlock import LockTimeout, lock
 from django_distlock.utils.process import is_uwsgi_master
 
 wsgi = get_wsgi_application()
@@ -23,6 +24,9 @@ from tests.deployments.workload import perform  # noqa: E402
 
 if "TEST_WARM_UP" in os.environ:
     with lock("warm-up", timeout=60):
+        if is_uwsgi_master():  # A wait has threads of its own.
+            with suppress(LockTimeout):
+                lock("warm-up", timeout=0.2).acquire()
         Tally.objects.count()
     connection.close()
     if is_uwsgi_master():

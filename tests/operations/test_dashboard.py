@@ -1,5 +1,6 @@
 import re
 from concurrent.futures import wait
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.contrib import admin
@@ -9,11 +10,13 @@ from django.core.handlers.base import BaseHandler
 from django.db import connection, connections
 from django.test import Client
 from django.urls import reverse
+from django.utils.formats import date_format
 from django.utils.html import escape
 
 from django_distlock import lock, testing
 from django_distlock.admin import LockAdmin
 from django_distlock.models.tables import Lock
+from django_distlock.operations.history import ask_history
 from django_distlock.records import Holder
 from tests.operations.test_commands import HOSTILE, LOCMEM
 from tests.support.history import happened
@@ -147,6 +150,17 @@ def test_one_holder_of_a_semaphore_is_released_and_the_filter_kept(no_history):
     releases = staff("view_lock").get(URL).text.partition("distlock-releases")[2]
     assert "ago by view_lock-release_lock" in releases
     assert "stuck" in releases
+
+
+def test_times_are_local_without_time_zone_support(admin_client, no_history, settings):
+    holders = [Holder("a", "web", 7, "", "a.py:1", None, 1)]
+    ask_history(lambda tables: tables.add_releases("default", "ada", holders)).result()
+    settings.USE_TZ = False
+    response = admin_client.get(URL)
+    (release,) = response.context["report"].history.releases
+    local = release.at.astimezone(ZoneInfo(settings.TIME_ZONE))
+    assert local.utcoffset()
+    assert date_format(local, "SHORT_DATETIME_FORMAT") in response.text
 
 
 def test_the_history_is_ranked_searched_and_stays_text(admin_client, no_history):

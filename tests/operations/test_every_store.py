@@ -65,6 +65,24 @@ def test_the_dashboard_times_releases_and_remembers(store):
     assert all(text in page for text in ("1 timeout", "1 forced release", "ago by ada"))
 
 
+@pytest.mark.stores("sqlite", "postgresql", "mysql", "redis")
+def test_a_frozen_waiter_that_is_handed_the_lock_is_not_charged_its_wait(store, spawn):
+    def queue_up():
+        in_thread(lock("a", timeout=None).acquire)
+        await_waiters("a")
+        time.sleep(0.3)  # A younger claim has not been described again.
+        listed("a", "waiting")
+        yield
+
+    with lock("a").acquire():
+        waiter = spawn(queue_up)
+        waiter.result()
+        waiter.freeze()
+        let_go = datetime.now(timezone.utc)
+    (holder,) = eventually(lambda: listed("a", "held"))
+    assert holder.held_since > let_go - timedelta(milliseconds=10)
+
+
 @pytest.mark.stores("locmem")
 def test_older_than_goes_by_the_time_held(store, monkeypatch):
     def earlier(*fields):
