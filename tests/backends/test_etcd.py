@@ -212,6 +212,35 @@ def test_a_fork_waits_until_no_thread_is_inside_grpc(store):
         forker.result(10)
 
 
+def test_a_child_that_was_forked_inside_a_call_is_refused(store, spawn):
+    def fork_without_warning():
+        backend = get_backend()
+        backend.before_fork = lambda: None  # As under uWSGI.
+        backend.ping()
+        yield
+        in_thread(backend.ping)
+        yield
+        reading, writing = os.pipe()
+        if os.fork() == 0:
+            try:
+                lock("a").try_acquire()
+            except BackendUnavailable as error:
+                os.write(writing, str(error).encode())
+            finally:
+                os._exit(0)
+        os.close(writing)
+        yield os.read(reading, 1000).decode()
+
+    with proxied(store, LEASE=60) as (proxy,):
+        parent = spawn(fork_without_warning)
+        parent.result()
+        proxy.replies_flow.clear()
+        before = store.server.metric("grpc_server_handled_total")
+        parent.step()
+        eventually(lambda: store.server.metric("grpc_server_handled_total") > before)
+        assert "--lazy-apps" in parent.step()
+
+
 def test_a_password_works_without_tls_and_a_wrong_one_is_never_shown(store, guarded):
     store.configure(LOCATION=f"http://root:s3cret@{HOST}:{guarded.port}")
     with lock("a") as held:

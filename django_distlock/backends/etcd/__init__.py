@@ -306,6 +306,9 @@ class EtcdBackend(OrderedBackend):
     def after_fork_in_parent(self) -> None:
         self.client.resume()
 
+    def after_fork_in_child(self) -> None:
+        self.client.after_fork_in_child()
+
 
 def _put(entry: QueueEntry, note: bytes) -> Fields:
     key = entry.key_prefix.encode()

@@ -216,7 +216,8 @@ class MainThreadProxy:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name=name, daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
 
     def _work(self) -> None:
         for job in iter(self._jobs.get, None):
@@ -241,12 +242,17 @@ class MainThreadProxy:
             raise outcome
         return outcome
 
-    def stop(self) -> None:
+    def stop(self, seconds: float) -> None:
         self._jobs.put(None)
+        if threading.current_thread() is not self._thread:  # A __del__ runs anywhere.
+            self._thread.join(seconds)
 
 
 class EtcdClient:
     """Talks to one member at a time, and goes on to the next when that one fails."""
+
+    #: True in a child that was forked while one of its parent's threads was in gRPC.
+    _forked_unsafely = False
 
     def __init__(
         self, name: str, endpoints: Endpoints, io_timeout: float, watches: Watches
@@ -294,6 +300,11 @@ class EtcdClient:
         return min(retry.remaining(), self._timeout_per_server)
 
     def _run(self, action: Callable[[MemberChannel], T], retry: Retry) -> T:
+        if self._forked_unsafely:
+            raise PermanentFailure(
+                "this process was forked while gRPC was busy, and cannot use it safely."
+                " Hold no lock while workers are forked, or give uWSGI --lazy-apps"
+            )
         # Whichever thread comes first starts it. At exit, no thread can be started.
         if not (proxy := self._proxy):
             with self._proxy_mutex:
@@ -373,10 +384,10 @@ class EtcdClient:
         self.channel = self._stream = None
 
     def close(self) -> None:
+        self._disconnect()
         if proxy := self._proxy:
             self._proxy = None
-            proxy.stop()
-        self._disconnect()
+            proxy.stop(self._io_timeout)
 
     def suspend(self) -> None:
         """Get all threads out of gRPC, which can crash a child forked meanwhile."""
@@ -389,3 +400,8 @@ class EtcdClient:
     def resume(self) -> None:
         with suppress(RuntimeError):  # An interrupt kept suspend() from taking it.
             self._mutex.release()
+
+    def after_fork_in_child(self) -> None:
+        """A fork that runs none of Python's hooks has not called ``suspend()``."""
+        if self._calls or (self._stream and not self._stream.over):
+            EtcdClient._forked_unsafely = True

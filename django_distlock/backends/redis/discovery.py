@@ -99,6 +99,8 @@ class DiscoveredServers(ABC):
         return successor.call(commands, _time_left(deadline, io_timeout))
 
     def close_idle(self, keep: int = 0) -> None:
+        if self._discovery and not keep:  # uWSGI's master must be left with no thread.
+            self._discovery.join(DISCOVERY_TIMEOUT)
         for server in self._servers.copy().values():
             server.close_idle(keep)
 
