@@ -1,7 +1,7 @@
-"""The two things that the ZooKeeper backend needs and kazoo does not publish.
+"""What the ZooKeeper backend needs and kazoo does not publish.
 
-One is the session timeout that the server granted. The other is the request that
-reads many nodes at once, which ZooKeeper has had since 3.6.
+That is the session timeout that the server granted, a way to leave a session without
+closing it, and the request that reads many nodes at once, which came with 3.6.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from kazoo.protocol.serialization import (
     Transaction,
     int_struct,
     read_buffer,
+    read_string,
     stat_struct,
 )
 from kazoo.protocol.states import ZnodeStat
@@ -40,6 +41,11 @@ def on_login(client: Any, callback: Callable[[float], None]) -> None:
         return read_timeout, connect_timeout
 
     connection._connect = connect_and_report
+
+
+def forget_session(client: Any) -> None:
+    """Have the next login begin a new session. The old one is left to expire."""
+    client._reset_session()
 
 
 @dataclass
@@ -73,7 +79,8 @@ class MultiRead:
         for _ in self.paths:
             header, offset = MultiHeader.deserialize(reply, offset)
             if header.err:
-                result, offset = EXCEPTIONS[header.err](), offset + int_struct.size
+                result = EXCEPTIONS[header.err]()
+                offset += int_struct.size
             else:
                 result, offset = read(reply, offset)
             results.append(result)
@@ -81,13 +88,13 @@ class MultiRead:
 
 
 def _read_children(reply: bytes, offset: int) -> tuple[Any, int]:
-    """Read a count, and that many names. Each number has four bytes."""
-    (count,), offset = int_struct.unpack_from(reply, offset), offset + 4
+    """Read a count, and that many names."""
+    (count,) = int_struct.unpack_from(reply, offset)
+    offset += int_struct.size
     names = []
     for _ in range(count):
-        start = offset + 4
-        offset = start + int_struct.unpack_from(reply, offset)[0]
-        names.append(reply[start:offset].decode())
+        name, offset = read_string(reply, offset)
+        names.append(name)
     return names, offset
 
 

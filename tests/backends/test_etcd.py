@@ -180,6 +180,22 @@ def test_copies_of_one_memory_snapshot_do_not_share_a_key(store, settings):
         assert held.token
 
 
+def test_a_copy_of_a_memory_snapshot_does_not_renew_a_killed_copys_lock(store, spawn):
+    def restored():
+        get_backend().ping()
+        get_backend()._lease = yield
+        with lock("a").acquire():
+            yield
+
+    store.configure(LEASE=2)
+    other = spawn(restored)
+    other.result()
+    assert is_free("warm")
+    other.step(get_backend()._lease)
+    other.kill()
+    eventually(lambda: is_free("b") and not held_locks(pattern="a"), 15)
+
+
 def test_compaction_does_not_disturb_a_waiter(store):
     with lock("a"):
         waiter = in_thread(lock("a").acquire)

@@ -207,6 +207,22 @@ def test_a_session_that_was_given_up_is_not_revived_by_a_restart(store):
     held.release()
 
 
+def test_a_copy_of_a_memory_snapshot_keeps_its_lock_when_the_original_exits(store):
+    from kazoo.client import KazooClient
+
+    with proxied(store, LEASE=30) as (proxy,):
+        assert is_free("warm")
+        session = get_backend().session()._client.client_id
+        proxy.drop_reply_to(b"first request")  # A copy's connection is dead.
+        with lock("a", label="first request") as held:
+            original = KazooClient(f"{HOST}:{store.server.port}", client_id=session)
+            original.start()
+            original.stop()
+            original.close()
+            assert held.token
+            assert len(held_locks()) == 1
+
+
 def test_a_password_keeps_others_out_and_is_never_shown(store, caplog):
     caplog.set_level(1)
     location = store.settings()["LOCATION"]

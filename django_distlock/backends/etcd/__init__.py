@@ -89,9 +89,10 @@ class EtcdLease:
         self.seconds = seconds
         #: When the request that last restarted its time was sent.
         self.renewed = sent
-        #: True once a put has failed. The lease then gets no new keys.
+        #: True once it may have keys that are not in use here. It then gets no new
+        #: ones, so that it ends soon after our last, and takes the others with it.
         self.retired = False
-        self._in_use: dict[str, QueueEntry] = {}
+        self.in_use: dict[str, QueueEntry] = {}
 
     @property
     def age(self) -> float:
@@ -109,13 +110,13 @@ class EtcdLease:
         # With no mutex, which would not keep out a signal handler on this thread.
         for slot in count():
             entry.id = f"{self.id:x}-0-{slot}"
-            if self._in_use.setdefault(entry.key_prefix, entry) is entry:
+            if self.in_use.setdefault(entry.key_prefix, entry) is entry:
                 break
         entry.session = self
 
     def free_id(self, entry: QueueEntry) -> None:
-        if self._in_use.get(entry.key_prefix) is entry:
-            self._in_use.pop(entry.key_prefix, None)
+        if self.in_use.get(entry.key_prefix) is entry:
+            self.in_use.pop(entry.key_prefix, None)
 
 
 class EtcdBackend(OrderedBackend):
@@ -152,7 +153,7 @@ class EtcdBackend(OrderedBackend):
         if old and not old.retired:
             if old.age >= old.seconds / 3:
                 self._renew(old, retry)
-            if not old.over:
+            if not (old.over or old.retired):
                 return old
         sent = monotonic()
         request = GRANT.request(TTL=math.ceil(self.config.lease))
@@ -167,17 +168,28 @@ class EtcdBackend(OrderedBackend):
         if lease.over:
             return
         sent = monotonic()
-        if (
-            self.client.call(KEEP_ALIVE, KEEP_ALIVE.request(ID=lease.id), retry).TTL
-            <= 0
-        ):
+        answer = self.client.call(KEEP_ALIVE, KEEP_ALIVE.request(ID=lease.id), retry)
+        if answer.TTL <= 0:
             lease.end()
             return
         lease.renewed = max(lease.renewed, sent)
+        if not lease.retired and self._is_shared(lease, retry):
+            lease.retired = True
         # A put that was given up on can land after the delete that undid it.
         for given_up in self.batches(list(self._doubtful)):
             self.dequeue(given_up, retry)
             self._doubtful -= {entry for entry in given_up if entry.session.over}
+
+    def _is_shared(self, lease: EtcdLease, retry: Retry) -> bool:
+        """Copies of one memory snapshot start out with one lease.
+
+        If they kept it, the living would go on renewing the locks of the dead.
+        """
+        ours = set(lease.in_use.copy())
+        request = TIME_TO_LIVE.request(ID=lease.id, keys=True)
+        keys = self.client.call(TIME_TO_LIVE, request, retry).keys
+        ours.update(lease.in_use.copy())
+        return not ours.issuperset(key.decode() for key in keys)
 
     def enqueue(
         self, entries: Entries, retry: Retry
@@ -191,7 +203,6 @@ class EtcdBackend(OrderedBackend):
         try:
             results = self._try_each([_creation(entry) for entry in entries], retry)
             if not all(result.succeeded for result in results):
-                # Copies of one memory snapshot start out with one lease.
                 raise TemporaryFailure("another process is using our lease")
         except LeaseGone:
             lease.end()

@@ -125,10 +125,10 @@ class ZooKeeperBackend(OrderedBackend):
         """Give the entries to the session, unless it would then have too many."""
         for entry in entries:
             entry.session = session
-            session.nodes.add(entry.key_prefix)
+            session.nodes[entry.key_prefix] = session.last_zxid
         if len(session.nodes) > self.max_nodes:
             for entry in entries:
-                session.nodes.discard(entry.key_prefix)
+                del session.nodes[entry.key_prefix]
                 entry.session = None
             raise TooManyLocks(
                 f"A process can hold or wait for at most {self.max_nodes:,} locks at"
@@ -164,7 +164,7 @@ class ZooKeeperBackend(OrderedBackend):
         deleted = self._delete_nodes(entries, retry)
         for entry in entries:
             if entry.session:
-                entry.session.nodes.discard(entry.key_prefix)
+                entry.session.nodes.pop(entry.key_prefix, None)
         return [entry for entry in entries if entry not in deleted]
 
     def _delete_nodes(self, entries: Entries, retry: Retry) -> set[QueueEntry]:

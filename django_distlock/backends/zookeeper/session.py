@@ -34,7 +34,7 @@ from django_distlock.backends.ordered.servers import (
     TemporaryFailure,
     read_endpoints,
 )
-from django_distlock.compat.zookeeper import on_login
+from django_distlock.compat.zookeeper import forget_session, on_login
 from django_distlock.conf import BackendConfig
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import disown_socket
@@ -145,8 +145,9 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         self.over = False
         #: The session timeout, in seconds: as asked for, then as granted.
         self.lease: float = options["timeout"]
-        #: The key, without its number, of each node that the session may own.
-        self.nodes: set[str] = set()
+        #: The key, without its number, of each node that the session may own, and
+        #: ``last_zxid`` from just before the node was asked for.
+        self.nodes: dict[str, int] = {}
         self._name = name
         self._io_timeout = io_timeout
         self._timeout_per_server = per_server
@@ -177,9 +178,14 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
             raise
 
     @property
+    def last_zxid(self) -> int:
+        """The number of the newest write that a server's answer has shown."""
+        return int(self._client.last_zxid)
+
+    @property
     def trusted_seconds(self) -> float:
         """For how long after an answered write the session is sure to live."""
-        if not self._client.last_zxid >> 32:  # No epoch, so a server on its own.
+        if not self.last_zxid >> 32:  # No epoch, so a server on its own.
             return self.lease
         # A follower tells the leader of our requests only now and then. If it is cut
         # off first, the timeout runs from our last ping, up to a third of it earlier.
@@ -336,6 +342,10 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         if state != KazooState.CONNECTED:
             self._disconnected_at = min(self._disconnected_at, monotonic())
             self._fail_batches()  # Or the rest of one could follow on a new connection.
+            # Copies of one memory snapshot wake with one session and a dead connection.
+            # If they all resumed it, the first to exit would end the others' locks.
+            if all(zxid == self.last_zxid for zxid in self.nodes.copy().values()):
+                forget_session(self._client)
         if state == KazooState.LOST:
             self.over = True
 
