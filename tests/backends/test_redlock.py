@@ -128,7 +128,7 @@ def test_a_holder_outlives_a_restart_of_each_server_in_turn(store):
 
 def test_a_vote_that_is_asked_for_as_the_holder_leaves_is_given_back(store):
     def release_before_the_request(commands, io_timeout):
-        if any(b"claim" in batch[0] for batch in commands.values()):
+        if any(b"claim" in batch[-1] for batch in commands.values()):
             held.release()
         return ask_each(commands, io_timeout)
 

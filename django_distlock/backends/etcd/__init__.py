@@ -70,7 +70,8 @@ def read_settings(config: BackendConfig) -> Endpoints:
     if files and endpoints.secure is False:
         raise config.error("LOCATION's scheme and OPTIONS disagree on using TLS.")
     with suppress(TypeError, ValueError):
-        given = options["grpc_options"] = dict(options.get("grpc_options", ()))
+        given = dict(options.get("grpc_options", ()))
+        options["grpc_options"] = given
         if all(type(k) is str and isinstance(v, str | int) for k, v in given.items()):
             return endpoints
     raise config.error("OPTIONS['grpc_options'] must map names to str or int.")
@@ -280,7 +281,9 @@ class EtcdBackend(OrderedBackend):
         assert claim.state
         key = claim.state.key
         epoch = self.request(self._epoch)
-        return epoch + number_of(key) if self.request(self.read_notes, [key]) else None
+        if not self.request(self.read_notes, [key]):
+            return None
+        return epoch + number_of(key)
 
     def _epoch(self, retry: Retry) -> int:
         """Return when this cluster's tokens began, in microseconds since 1970.
@@ -353,9 +356,8 @@ def _if(key: str, condition: Fields, *operations: Fields) -> Fields:
 
 def _creation(entry: QueueEntry) -> Fields:
     absent = {"target": "VERSION", "version": 0}
-    return _if(
-        entry.key_prefix, absent, _put(entry, entry.note), _listing(entry.folder)
-    )
+    put = _put(entry, entry.note)
+    return _if(entry.key_prefix, absent, put, _listing(entry.folder))
 
 
 def _deletion(key: str, condition: Fields) -> Fields:

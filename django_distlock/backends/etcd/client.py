@@ -82,7 +82,8 @@ class MemberChannel:
             init_gevent()  # Or each call would block all greenlets.
         self.server = server
         self.metadata: tuple[tuple[str, str], ...] = METADATA
-        self.logged_in = self.closed = False
+        self.logged_in = False
+        self.closed = False
         self._stubs: dict[EtcdMethod, Any] = {}
         options = list((GRPC_OPTIONS | endpoints.options["grpc_options"]).items())
         paths = [endpoints.options.get(key) for key in TLS_FILES]
@@ -308,7 +309,8 @@ class EtcdClient:
         # Whichever thread comes first starts it. At exit, no thread can be started.
         if not (proxy := self._proxy):
             with self._proxy_mutex:
-                proxy = self._proxy = self._proxy or MainThreadProxy(self._name)
+                proxy = self._proxy or MainThreadProxy(self._name)
+                self._proxy = proxy
         if threading.current_thread() is not threading.main_thread():
             return self._run_here(action, retry)
         # The call keeps to its deadline, so the extra second is only a safety net.
@@ -360,8 +362,9 @@ class EtcdClient:
             retry.unreachable += 1
         if retry.unreachable > len(self._endpoints.servers):
             return PermanentFailure(details)
-        silent = code == grpc.StatusCode.DEADLINE_EXCEEDED
-        return TemporaryFailure(SILENT if silent else details)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return TemporaryFailure(SILENT)
+        return TemporaryFailure(details)
 
     def _leave(self, channel: MemberChannel) -> None:
         """Go on to the next member, or to this one without gRPC's back-off."""
@@ -381,7 +384,8 @@ class EtcdClient:
             channel.close()
         if stream := self._stream:
             stream.thread.join(self._io_timeout)
-        self.channel = self._stream = None
+        self.channel = None
+        self._stream = None
 
     def close(self) -> None:
         self._disconnect()

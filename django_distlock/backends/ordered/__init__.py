@@ -17,7 +17,7 @@ import random
 import time
 from abc import abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -151,7 +151,9 @@ class OrderedBackend(BaseBackend[QueueEntry]):
         self, method: Callable[..., T], *args: object, claim: Claim[Any] | None = None
     ) -> T:
         """Call ``method(*args, retry)`` until the store answers, or time runs out."""
-        seconds = self.io_timeout_for(claim) if claim else self.io_timeout
+        seconds = self.io_timeout
+        if claim:
+            seconds = self.io_timeout_for(claim)
         retry = Retry(monotonic() + seconds)
         gaps = backoff(0.005, 0.2)
         while True:
@@ -177,19 +179,16 @@ class OrderedBackend(BaseBackend[QueueEntry]):
         return notes
 
     def queues_of(self, folders: Sequence[str]) -> list[list[str]]:
-        answers = [
-            self.request(self.read_queues, some) for some in self.batches(folders)
-        ]
-        return [queue for answer in answers for queue in answer]
+        queues = []
+        for batch in self.batches(folders):
+            queues += self.request(self.read_queues, batch)
+        return queues
 
     def folder(self, name: str) -> str:
         return f"{self.root}/{digest(self.prefix, name).hex()}"
 
     def take(self, claims: Claims) -> None:
-        entries = [
-            QueueEntry(self.folder(c.name), c.id, 0 if c.shared else c.limit, c.note())
-            for c in claims
-        ]
+        entries = [QueueEntry.of(claim, self.folder(claim.name)) for claim in claims]
         longest_note = max(len(entry.note) for entry in entries)
         size = min(self.batch_size, MAX_BYTES // longest_note)
         while claims:
@@ -246,17 +245,19 @@ class OrderedBackend(BaseBackend[QueueEntry]):
                         entry.marked = True
                         entry.note = claim.note()  # It now says that it is queued.
                         request(self.write_note, entry, WAITING + entry.note, True)
-            if not claim.waiting:
-                return
-            (queue,) = request(self.read_queues, [entry.folder])
-            if _is_its_turn(claim, entry, queue):
-                # Until its mark is gone, another process may remove a waiter.
-                if entry.marked and not request(
-                    self.write_note, entry, entry.note, False
-                ):
-                    claim.lose()
-                else:
-                    claim.grant(claim.confirmed, claim.expires - claim.confirmed)
+            if claim.waiting:
+                self._try_to_enter(claim, entry)
+
+    def _try_to_enter(self, claim: Claim[QueueEntry], entry: QueueEntry) -> None:
+        request = partial(self.request, claim=claim)
+        (queue,) = request(self.read_queues, [entry.folder])
+        if not _is_its_turn(claim, entry, queue):
+            return
+        # Until its mark is gone, another process may remove a waiter.
+        if entry.marked and not request(self.write_note, entry, entry.note, False):
+            claim.lose()
+        else:
+            claim.grant(claim.confirmed, claim.expires - claim.confirmed)
 
     def renew(self, claims: Claims) -> None:
         by_session: dict[object, dict[str, Claim[QueueEntry]]] = defaultdict(dict)
@@ -313,14 +314,19 @@ class OrderedBackend(BaseBackend[QueueEntry]):
         busy = set(map(folder_of, own_waiters))
         while self._recently_busy:
             busy.add(self._recently_busy.pop())
-        sample = random.sample(list(busy), min(len(busy), PER_ROUND))
-        queues = self.queues_of(list({*sample, *map(folder_of, self._late_waiters)}))
-        turns = [key for q in queues for key in q[: count_holders(q)][-PER_ROUND:]]
+        folders = set(some_of(busy, PER_ROUND))
+        folders.update(map(folder_of, self._late_waiters))
+        queues = self.queues_of(list(folders))
+        turns = []
+        for queue in queues:
+            holders = queue[: count_holders(queue)]
+            turns += holders[-PER_ROUND:]
         marked = self._marked([key for key in turns if key not in own_waiters])
         now = monotonic()
         late = {key: self._late_waiters.get(key, now) for key in marked}
         self._late_waiters = late
-        if dead := {process_of(key) for key in late if now - late[key] >= TURN_TIMEOUT}:
+        dead = {process_of(key) for key in late if now - late[key] >= TURN_TIMEOUT}
+        if dead:
             # Their other waiters too, or each would cost another timeout.
             keys = [key for queue in queues for key in queue if process_of(key) in dead]
             for key, version in self._marked(keys[:MAX_KEYS]).items():
@@ -332,7 +338,8 @@ class OrderedBackend(BaseBackend[QueueEntry]):
         return {key: note.version for key, note in notes if note.data[:1] == WAITING}
 
     def _records_by_key(self, name: str | None) -> Iterator[tuple[str, LockRecord]]:
-        for queue in self.list_queues(None if name is None else self.folder(name)):
+        folder = None if name is None else self.folder(name)
+        for queue in self.list_queues(folder):
             holders = count_holders(queue)
             for position, (key, stored) in enumerate(queue.items()):
                 note = stored.removeprefix(WAITING)
@@ -350,6 +357,11 @@ class OrderedBackend(BaseBackend[QueueEntry]):
             if found.id == record.id:
                 return self.request(delete, key)
         return False
+
+
+def some_of(items: Collection[T], most: int) -> list[T]:
+    """Draw by lot, but not from the generator that a project may have seeded."""
+    return random.SystemRandom().sample(list(items), min(len(items), most))
 
 
 def _is_its_turn(claim: Claim[QueueEntry], entry: QueueEntry, queue: list[str]) -> bool:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from django_distlock.backends.claims import count_granted
+from django_distlock.backends.claims import Claim, count_granted
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +39,11 @@ class QueueEntry:
     blockers: Sequence[str] = ()
     #: Whether it has told other processes that it is still waiting.
     marked: bool = False
+
+    @classmethod
+    def of(cls, claim: Claim[Any], folder: str) -> QueueEntry:
+        capacity = 0 if claim.shared else claim.limit
+        return cls(folder, claim.id, capacity, claim.note())
 
     @property
     def key_prefix(self) -> str:

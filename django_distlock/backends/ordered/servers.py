@@ -144,5 +144,7 @@ def _read_address(address: str, default_port: int) -> tuple[str, str]:
     valid = HOST.fullmatch(host) and all(map(PATH_PART.fullmatch, parts))
     if not valid or url.query or url.port == 0:
         raise ValueError
-    host = f"[{host}]" if ":" in host else host
-    return f"{host}:{url.port or default_port}", "".join(f"/{part}" for part in parts)
+    if ":" in host:
+        host = f"[{host}]"
+    path = "".join(f"/{part}" for part in parts)
+    return f"{host}:{url.port or default_port}", path

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.core.checks import CheckMessage
@@ -90,7 +91,7 @@ class RedisBackend(BaseBackend[RedisState]):
         refused = False
         surplus = []
         for claim, reply in zip(claims, replies, strict=True):
-            won = reply is None or reply in (HELD, claim.note())
+            won = reply is None or script.is_grant(reply, claim.note())
             if reply in (HELD, script.COUNTED):
                 # COUNTED is a refusal. But if the SET was sent twice and won the first
                 # time, a waiter has listed this claim as the holder since.
@@ -122,14 +123,14 @@ class RedisBackend(BaseBackend[RedisState]):
     def wait(self, claim: Claim[RedisState]) -> Iterator[Pause]:
         key = self.commands.key(claim.name)
         claim.state = RedisState(key, has_queue=True)
-        any_command = [script.run(key)]
+        find_primary = partial(self.servers.route, [script.run(key)])
         started = monotonic()
         while claim.waiting:
-            server = self.servers.route(any_command)
+            server = find_primary()
             subscription = self._subscriptions.join(claim, server)
             try:
                 # A failover means a subscription on the new primary.
-                while claim.waiting and server is self.servers.route(any_command):
+                while claim.waiting and server is find_primary():
                     io_timeout = self.io_timeout_for(claim)
                     subscription.prepare(claim, filter(None, [server]), io_timeout / 4)
                     yield from self._ask_and_pause(claim, subscription, started)
@@ -149,9 +150,11 @@ class RedisBackend(BaseBackend[RedisState]):
             ask = self.commands.queue(state.key, claim.id, claim.note(), channel)
         (answer,) = self.call([ask], self.io_timeout_for(claim))
         self._settle(claim, answer, sent)
-        seconds = min(-answer / 1000, self.lease / 4)
-        if answer < 0 and (yield from subscription.wait(claim, seconds)):
-            claim.grant(sent, self.lease)
+        if answer < 0:
+            seconds = min(-answer / 1000, self.lease / 4)
+            handed_over = yield from subscription.wait(claim, seconds)
+            if handed_over:
+                claim.grant(sent, self.lease)
 
     def _settle(self, claim: Claim[RedisState], answer: int, sent: float) -> None:
         if answer == GONE:
@@ -187,8 +190,9 @@ class RedisBackend(BaseBackend[RedisState]):
 
     def token(self, claim: Claim[RedisState]) -> int | None:
         key = _state(claim).key
-        on_cluster = isinstance(self.servers, ClusterServers)
-        counter = self.commands.counter(key if on_cluster else None)
+        counter = self.commands.counter()
+        if isinstance(self.servers, ClusterServers):
+            counter = self.commands.counter(beside=key)
         # The counter may be on another shard, so no one script can do both. A claim
         # that holds before and after drawing has drawn in its own turn.
         token: int = self.call([script.count_up(counter)], self.io_timeout)[0]
@@ -209,7 +213,7 @@ class RedisBackend(BaseBackend[RedisState]):
                 cursor = None
                 while cursor != b"0":
                     scan = self.commands.scan(cursor or b"0")
-                    ((cursor, keys),) = server.call([scan], self.io_timeout)
+                    cursor, keys = server.call([scan], self.io_timeout)[0]
                     found.update(keys)
         except OSError as error:
             raise self.unavailable(error) from error
@@ -219,8 +223,7 @@ class RedisBackend(BaseBackend[RedisState]):
         records = []
         commands = [script.run(key, b"list", whom) for key in keys]
         for holders, waiters in self.call(commands, self.io_timeout):
-            records += [script.record_of(self.alias, *holder) for holder in holders]
-            records += [script.record_of(self.alias, note, None) for note in waiters]
+            records += script.records_of(self.alias, holders, waiters)
         return records
 
     def force(self, record: LockRecord) -> bool:
@@ -266,8 +269,10 @@ def _releases(claims: Claims) -> list[Command]:
     commands: list[Command] = []
     for claim in claims:
         state = _state(claim)
-        release = script.release if state.has_queue else script.release_alone
-        commands.append(release(state.key, claim.id))
+        if state.has_queue:
+            commands.append(script.release(state.key, claim.id))
+        else:
+            commands.append(script.release_alone(state.key, claim.id))
     return commands
 
 

@@ -56,13 +56,15 @@ class LoopConnection:
         #: False once it takes no more requests.
         self.usable = True
         self._attached = True
-        #: Since the last ``_check()``: whether a task has used it, and whether it was
-        #: idle or got any further. If so, it is not the server that makes a task late.
-        self._used = self._progress = True
+        #: Whether a task has used it since the last ``_check()``.
+        self._used = True
+        #: Whether it has been idle or got any further since then. If so, it is not the
+        #: server that makes a task late.
+        self._progress = True
         # Weak, so that a loop that is dropped without being closed can go.
         self._loop = weakref.ref(loop)
         self._server = server
-        self._pipeline = Pipeline[_Request](connection)
+        self._pipeline: Pipeline[_Request] = Pipeline(connection)
         self._fd = connection.fd
         loop.add_reader(self._fd, self._read)
         loop.call_later(CHECK_EVERY, self._check)
@@ -121,7 +123,8 @@ class LoopConnection:
             awaited = awaited or request.outcome is None
         if not (awaited or (self.usable and self._used)):
             self.detach()
-        self._used = self._progress = False
+        self._used = False
+        self._progress = False
 
     @property
     def orphaned(self) -> bool:
@@ -134,7 +137,8 @@ class LoopConnection:
         if not self._attached:
             return
         sound = self.usable and not self._pipeline.pending
-        self._attached = self.usable = False
+        self._attached = False
+        self.usable = False
         if (loop := self._loop()) and not loop.is_closed():
             loop.remove_reader(self._fd)
             loop.remove_writer(self._fd)
@@ -201,11 +205,11 @@ class LoopClient:
         if (idle := server.pool.take_idle()) is None:
             return None
         try:
-            new = self._connections[key] = LoopConnection(loop, server, idle)
+            self._connections[key] = LoopConnection(loop, server, idle)
         except NotImplementedError:  # Windows's default loop cannot watch a socket.
             server.pool.give_back(idle)
             return None
-        return new
+        return self._connections[key]
 
     def reclaim(self) -> None:
         """Return the connections of loops that have ended to their pools.

@@ -101,8 +101,9 @@ class Endpoint:
         host, port = self.address
         if ":" in host:
             host = f"[{host}]"
-        secure = issubclass(self.connection_class, redis.SSLConnection)
-        return f"{'rediss' if secure else 'redis'}://{host}:{port}/{self.db}"
+        if issubclass(self.connection_class, redis.SSLConnection):
+            return f"rediss://{host}:{port}/{self.db}"
+        return f"redis://{host}:{port}/{self.db}"
 
 
 class ErrorReply(OSError):

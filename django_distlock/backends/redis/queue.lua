@@ -34,7 +34,6 @@ elseif action ~= "claim" and (alone or not state) then
   if not mine then return 0 end
   if action == "release" then return call("DEL", lock) end
   if action == "renew" then return call("PEXPIRE", lock, ARGV[3]) end
-  if action == "describe" then call("SET", lock, ARGV[3], "KEEPTTL") end
   return 1
 elseif not queue then
   return 2 -- The lock has a queue by now: call again with all its keys.
@@ -206,8 +205,6 @@ if action == "release" then
   return found
 elseif action == "renew" and call("ZSCORE", expiries, id) then
   return renew(unpack(ARGV, 3))
-elseif action == "describe" and call("HEXISTS", notes, id) == 1 then -- a newer note
-  call("HSET", notes, id, ARGV[3])
 end
 
 advance()

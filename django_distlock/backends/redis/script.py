@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 from binascii import crc32
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.resources import files
@@ -80,25 +80,35 @@ def tag_of(command: Command) -> bytes:
     return command[command.index(b"{") : command.index(b"}") + 1]
 
 
+def is_grant(reply: object, note: bytes) -> bool:
+    """Read the reply to ``Commands.take()``. A repeated SET finds its own note."""
+    return reply in (None, HELD, note)
+
+
 def after_repeat(commands: Sequence[Command], replies: list[Any]) -> list[Any]:
     """Correct the replies to commands that the same server may have run before.
 
     A release that finds nothing then does not show that the lock had been lost.
     """
-    return [
-        HELD if reply == GONE and isinstance(command, ReleaseCommand) else reply
-        for command, reply in zip(commands, replies, strict=True)
-    ]
+    for index, command in enumerate(commands):
+        if isinstance(command, ReleaseCommand) and replies[index] == GONE:
+            replies[index] = HELD
+    return replies
 
 
-def record_of(backend: str, note: bytes, granted: int | None) -> LockRecord:
-    """Read a note from a listing, with a holder's time or, for a waiter, ``None``."""
-    record = read_note(note, backend, held=granted is not None)
-    if not granted:
-        return record
-    # The server's clock may be behind the holder's.
-    moment = max(datetime.fromtimestamp(granted / 1000, timezone.utc), record.since)
-    return replace(record, held_since=moment)
+def records_of(
+    backend: str, holders: Iterable[tuple[bytes, int]], waiters: Iterable[bytes]
+) -> list[LockRecord]:
+    """Read a listing. A holder's note comes with the time of its grant, or with 0."""
+    records = []
+    for note, granted in holders:
+        record = read_note(note, backend, held=True)
+        if granted:
+            moment = datetime.fromtimestamp(granted / 1000, timezone.utc)
+            # The server's clock may be behind the holder's.
+            record = replace(record, held_since=max(moment, record.since))
+        records.append(record)
+    return records + [read_note(note, backend, held=False) for note in waiters]
 
 
 class Commands:
@@ -122,9 +132,8 @@ class Commands:
         return self.root + b"token"
 
     def take(self, claim: Claim[Any], key: bytes, id_: str, note: bytes) -> Command:
-        """Ask without queueing. ``None``, ``HELD`` and ``note`` all mean yes."""
+        """Ask for a lock without queueing."""
         if claim.limit == 1 and not claim.shared:
-            # With GET, a repeat after a lost reply finds its own note.
             return pack((b"SET", key, note, b"NX", b"GET", b"PX", self._lease))
         return self.queue(key, id_, note)
 

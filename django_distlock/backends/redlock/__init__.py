@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,6 +43,8 @@ FRONT = 0
 MAX_CROWDED = 2
 
 _ballot_numbers = itertools.count()
+#: The module's own generator would give all of uWSGI's workers the same numbers.
+_jitter = random.SystemRandom()
 
 
 class Ballot:
@@ -57,11 +59,8 @@ class Ballot:
         #: The ballot before, until this one is known to have replaced it.
         self.earlier = earlier
         self.id = f"{claim.id}.{next(_ballot_numbers):x}"
-        self.note = self.note_of(claim)
+        self.note = self.id.encode() + claim.note()[len(claim.id) :]
         self.created = monotonic()
-
-    def note_of(self, claim: Claim[Ballot]) -> bytes:
-        return self.id.encode() + claim.note()[len(claim.id) :]
 
 
 Claims = Sequence[Claim[Ballot]]
@@ -81,6 +80,11 @@ def _claim_id(note: bytes) -> str:
     return note.partition(b".")[0].decode()
 
 
+def _notes_in(listing: Any) -> list[bytes]:
+    holders, waiters = listing
+    return [*(note for note, _ in holders), *waiters]
+
+
 def _read_voters(config: BackendConfig) -> list[Voter]:
     locations = split_location(config.location)
     if len(locations) < 3:
@@ -91,8 +95,9 @@ def _read_voters(config: BackendConfig) -> list[Voter]:
     voters: dict[object, Voter] = {}
     for location in locations:
         voter = Voter(endpoint_for(config, location, config.options), config.lease)
-        if (twin := voters.setdefault(voter.endpoint.server, voter)) is not voter:
+        if twin := voters.get(voter.endpoint.server):
             raise quorum.same_server(config, twin, voter)
+        voters[voter.endpoint.server] = voter
     return list(voters.values())
 
 
@@ -139,13 +144,14 @@ class RedlockBackend(BaseBackend[Ballot]):
     def take(self, claims: Claims) -> None:
         commands = []
         for claim in claims:
-            new = claim.state = Ballot(claim, self.commands.key(claim.name), None)
+            new = Ballot(claim, self.commands.key(claim.name), earlier=None)
+            claim.state = new
             commands.append(self.commands.take(claim, new.key, new.id, new.note))
         sent = monotonic()
         won = 0
         for answers in self._answers(commands, self.io_timeout_for(claims[0])):
             note = _ballot(claims[won]).note
-            votes = answers.count(None) + answers.count(HELD) + answers.count(note)
+            votes = sum(script.is_grant(answer, note) for answer in answers)
             if votes < self.majority:
                 break
             won += 1
@@ -169,17 +175,16 @@ class RedlockBackend(BaseBackend[Ballot]):
         commands = [run(_ballot(claim).key, b"list", b"holders") for claim in claims]
         listings = self._answers(commands, self.io_timeout_for(claims[0]))
         for index, (claim, queues) in enumerate(zip(claims, listings, strict=True)):
-            others = sum(
-                granted is not None and _claim_id(note) != claim.id
-                for note, granted in self._merge(queues)
-            )
-            if others >= claim.limit:
+            holders, _ = self._merge(queues)
+            others = {_claim_id(note) for note in holders} - {claim.id}
+            if len(others) >= claim.limit:
                 return index
         return len(claims)
 
     def wait(self, claim: Claim[Ballot]) -> Iterator[Pause]:
-        highest = run(_ballot(claim).key, b"ticket", b"")
-        ticket = max(self._answers([highest], self.io_timeout_for(claim))[0]) + 1
+        highest_ticket = run(_ballot(claim).key, b"ticket", b"")
+        (tickets,) = self._answers([highest_ticket], self.io_timeout_for(claim))
+        ticket = max(tickets) + 1
         started = monotonic()
         crowded = 0
         votes = 1  # take() may have got some.
@@ -188,25 +193,26 @@ class RedlockBackend(BaseBackend[Ballot]):
         try:
             while claim.waiting:
                 subscription.prepare(claim, self._healthy(), 2 * quorum.CONNECT_TIME)
-                if votes:
+                if votes:  # A new ballot gives them back.
                     old = _ballot(claim)
                     claim.state = Ballot(claim, old.key, earlier=old)
                 sent = monotonic()
                 waited = sent - started
                 answers = self._queue(claim, subscription.channel, waited, ticket)
-                if votes := answers.count(HELD):
-                    # No server says when an earlier ticket needs these votes.
+                votes = answers.count(HELD)
+                gap = min(-max(answers) / 1000, self.lease / 4)
+                if votes:  # No server says when an earlier ticket needs them.
                     gap = next(gaps)
-                else:
-                    gap = min(-max(answers) / 1000, self.lease / 4)
                 if votes >= self.majority:
                     if self._count_with_room([claim]):
                         claim.grant(sent, self.validity)
-                    elif (crowded := crowded + 1) > MAX_CROWDED:
+                        return
+                    crowded += 1
+                    if crowded > MAX_CROWDED:
                         # Waiters that reach different servers can count each other
                         # as holders for ever, unless some step out for a moment.
                         self.release([claim])
-                        gap *= random.uniform(0.5, 1.5)
+                        gap *= _jitter.uniform(0.5, 1.5)
                 # One server's grant is only a reason to count the votes again.
                 yield from subscription.wait(claim, gap)
         finally:
@@ -234,7 +240,8 @@ class RedlockBackend(BaseBackend[Ballot]):
             sent = monotonic()
             replies = self._ask(commands, self.io_timeout)
             for claim, *answers in zip(batch, *replies.values(), strict=True):
-                if (votes := answers.count(HELD)) >= self.majority:
+                votes = answers.count(HELD)
+                if votes >= self.majority:
                     claim.confirm(sent, self.validity)
                 elif not self._possible(votes, len(answers)):
                     claim.lose()
@@ -242,20 +249,17 @@ class RedlockBackend(BaseBackend[Ballot]):
 
     def _ask_for_missing_votes(self, claims: Claims, replies: Replies) -> None:
         """With every vote, a holder outlives the failure of one more server."""
-        commands: dict[Voter, list[Command]] = {}
+        commands = {voter: [script.PING] for voter in self.voters}
         asking = set()
         for voter, answers in replies.items():
             for claim, answer in zip(claims, answers, strict=True):
                 if answer != HELD and not (claim.lost or claim.closed):
                     b = _ballot(claim)
                     queue = self.commands.queue(b.key, b.id, b.note, b"", 0, FRONT)
-                    commands.setdefault(voter, []).append(queue)
+                    commands[voter].append(queue)
                     asking.add(claim)
         if asking:
-            requests: Requests = {
-                v: commands.get(v, [script.PING]) for v in self.voters
-            }
-            self._ask_each(requests, self.io_timeout)
+            self._ask_each(commands, self.io_timeout)
             if released_meanwhile := [claim for claim in asking if claim.closed]:
                 self.release(released_meanwhile)
 
@@ -298,7 +302,8 @@ class RedlockBackend(BaseBackend[Ballot]):
             # Once a majority has counted this far, every later majority knows.
             commands = [count_up(counter, at_least=token), holds]
             _, answers = self._answers(commands, self.io_timeout)
-            if (votes := answers.count(HELD)) >= self.majority:
+            votes = answers.count(HELD)
+            if votes >= self.majority:
                 return token
             if not self._possible(votes, len(answers)):
                 return None
@@ -319,7 +324,7 @@ class RedlockBackend(BaseBackend[Ballot]):
         finished: set[Voter] = set()
         found = set()
         while len(finished) < self.majority:
-            scans: Requests = {v: [self.commands.scan(at)] for v, at in cursors.items()}
+            scans = {v: [self.commands.scan(at)] for v, at in cursors.items()}
             for voter, (page,) in self._ask_each(scans, self.io_timeout).items():
                 cursors[voter], keys = page
                 found.update(keys)
@@ -328,45 +333,45 @@ class RedlockBackend(BaseBackend[Ballot]):
         return list(found)
 
     def _list(self, keys: Sequence[bytes], whom: bytes) -> list[LockRecord]:
+        records = []
         commands = [run(key, b"list", whom) for key in keys]
-        return [
-            replace(script.record_of(self.alias, note, granted), id=_claim_id(note))
-            for queues in self._answers(commands, self.io_timeout)
-            for note, granted in self._merge(queues)
-        ]
+        for queues in self._answers(commands, self.io_timeout):
+            holders, waiters = self._merge(queues)
+            records += script.records_of(self.alias, holders.items(), waiters)
+        return [replace(r, id=r.id.partition(".")[0]) for r in records]
 
-    def _merge(self, queues: Sequence[Any]) -> list[tuple[bytes, int | None]]:
-        """Turn each server's listing of a name into notes, each with a holder's time.
+    def _merge(self, queues: Sequence[Any]) -> tuple[dict[bytes, int], list[bytes]]:
+        """Turn each server's listing of a name into one: its holders, and its waiters.
 
         What only a minority has is the remnant of a claim, and is left out.
         """
         notes: dict[str, bytes] = {}
         seen = Counter[str]()
         #: For each claim, when each server that votes for it began to.
-        votes: dict[str, list[int]] = {}
-        for holders, waiters in sorted(queues, key=lambda queue: -len(queue[1])):
-            here = {_claim_id(n): n for n in (*(note for note, _ in holders), *waiters)}
+        votes = defaultdict(list)
+        # The longest queue comes first, and so gives the order.
+        for queue in sorted(queues, key=lambda queue: -len(queue[1])):
+            here = {_claim_id(note): note for note in _notes_in(queue)}
             notes |= here
             seen.update(here.keys())
-            for id_, time in {_claim_id(note): t for note, t in holders}.items():
-                votes.setdefault(id_, []).append(time)
-        merged: list[tuple[bytes, int | None]] = []
+            granted = {_claim_id(note): time for note, time in queue[0]}
+            for id_, time in granted.items():
+                votes[id_].append(time)
+        holders = {}
+        waiters = []
         for id_, note in notes.items():
-            if self._possible(seen[id_], len(queues)):
-                times = sorted(votes.get(id_, ()))[: self.majority]
-                holds = self._possible(len(times), len(queues))
-                merged.append((note, times[-1] if holds else None))
-        return sorted(merged, key=lambda claim: claim[1] is None)
+            times = sorted(votes[id_])[: self.majority]
+            if self._possible(len(times), len(queues)):
+                holders[note] = times[-1]
+            elif self._possible(seen[id_], len(queues)):
+                waiters.append(note)
+        return holders, waiters
 
     def force(self, record: LockRecord) -> bool:
         key = self.commands.key(record.name)
         (queues,) = self._answers([run(key, b"list", b"all")], self.io_timeout)
-        ids = {
-            note.partition(b"\0")[0]
-            for holders, waiters in queues
-            for note in (*(note for note, _ in holders), *waiters)
-            if _claim_id(note) == record.id
-        }
+        notes = [note for queue in queues for note in _notes_in(queue)]
+        ids = {n.partition(b"\0")[0] for n in notes if _claim_id(n) == record.id}
         if ids:
             self._ask([script.release(key, id_) for id_ in ids], self.io_timeout)
         return bool(ids)
@@ -382,13 +387,6 @@ class RedlockBackend(BaseBackend[Ballot]):
     def publish(self, claims: Claims) -> None:
         for voter in self.voters:
             voter.catch_up()
-        # The note of a claim that waited has gained the time of its grant.
-        notes = {_ballot(c): _ballot(c).note_of(c) for c in claims if c.waited}
-        for batch in batches([b for b in notes if notes[b] != b.note]):
-            commands = [run(b.key, b"describe", b.id, notes[b]) for b in batch]
-            self._ask(commands, self.io_timeout)
-            for ballot in batch:
-                ballot.note = notes[ballot]
 
     def rest(self, keep: int = 1) -> None:
         self._subscriptions.close_spares()

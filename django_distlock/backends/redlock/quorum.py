@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -52,7 +52,8 @@ class Voter(RedisServer):
         self.fault: str | None = None
         self.next_try = -math.inf
         #: When it was last sent commands, and when it last left some unanswered.
-        self.last_sent = self.last_missed = -math.inf
+        self.last_sent = -math.inf
+        self.last_missed = -math.inf
         #: Releases that a majority confirmed without it.
         self.missed = PendingReleases(self._release, lease)
         # Short, since the thread that catches up also renews the leases.
@@ -76,7 +77,7 @@ class Voter(RedisServer):
             self.call(batch, self._io_timeout)
 
 
-Requests = dict[Voter, Sequence[Command]]
+Requests = Mapping[Voter, Sequence[Command]]
 Replies = dict[Voter, list[Any]]
 
 
@@ -180,10 +181,12 @@ class Broadcast:
 
     def _worth_waiting_until(self) -> float:
         if len(self._replies) < self._majority:
-            return math.inf if self._awaited or self._connecting else 0
+            hopeful = self._awaited or self._connecting
+            return math.inf if hopeful else 0
         first, *others = self._replies.values()
-        agreed = all(replies == first for replies in others)
-        grace = GRACE_IF_AGREED if agreed else GRACE_IF_SPLIT
+        grace = GRACE_IF_SPLIT
+        if all(replies == first for replies in others):
+            grace = GRACE_IF_AGREED
         ends = [self._started + CONNECT_TIME for v in self._connecting if not v.fault]
         for voter in self._awaited.values():
             pending = self._pipelines[voter].pending
@@ -227,10 +230,9 @@ class Broadcast:
             return
         if not pipeline.pending:
             del self._awaited[pipeline.connection.fd]
-            run_id = self._retried.get(voter)
-            self._replies[voter] = voter.repeated(
-                self._requests[voter], replies, run_id
-            )
+            commands = self._requests[voter]
+            first_try = self._retried.get(voter)
+            self._replies[voter] = voter.repeated(commands, replies, first_try)
             voter.fault = None
             if len(self._replies) == self._majority:
                 self._majority_at = monotonic()

@@ -10,7 +10,6 @@ fails because others are there, the node is created or deleted on its own.
 
 from __future__ import annotations
 
-import random
 import threading
 from collections import deque
 from collections.abc import Container, Sequence
@@ -29,6 +28,7 @@ from django_distlock.backends.ordered import (
     OrderedBackend,
     Renewal,
     StoredNote,
+    some_of,
 )
 from django_distlock.backends.ordered.queues import QueueEntry, folder_of, number_of
 from django_distlock.backends.ordered.servers import Retry
@@ -215,8 +215,9 @@ class ZooKeeperBackend(OrderedBackend):
         # This counts as a write. A server that is cut off still answers reads.
         check = _transaction([call("check", key, ANY_VERSION) for key in keys])
         all_exist = not _failed(session.run([check], retry)[0][0])
-        existing = set(keys) if all_exist else self.read_notes(keys, retry)
-        return self._renewal(session, sent), existing
+        if all_exist:
+            return self._renewal(session, sent), set(keys)
+        return self._renewal(session, sent), self.read_notes(keys, retry)
 
     def _read(self, paths: Sequence[str], retry: Retry) -> dict[str, Any]:
         """Return the data and the stat of each node that exists."""
@@ -224,7 +225,9 @@ class ZooKeeperBackend(OrderedBackend):
 
     def _folders(self, retry: Retry) -> list[str]:
         names = self._run(call("get_children_async", self.root), retry)
-        return [] if _failed(names) else [f"{self.root}/{name}" for name in names]
+        if _failed(names):
+            return []
+        return [f"{self.root}/{name}" for name in names]
 
     def _catch_up(self, retry: Retry) -> None:
         """Wait until our server, which may lag, knows all that the leader does."""
@@ -259,8 +262,9 @@ class ZooKeeperBackend(OrderedBackend):
         return not _failed(self._run(write, retry))
 
     def delete(self, key: str, version: int | None, retry: Retry) -> bool:
-        node = key, ANY_VERSION if version is None else version
-        return key in self._delete([node], [folder_of(key)], retry)
+        if version is None:
+            version = ANY_VERSION
+        return key in self._delete([(key, version)], [folder_of(key)], retry)
 
     def watch(self, keys: Sequence[str], retry: Retry) -> None:
         # Not exists(), which leaves a watch for ever on a node that is gone.
@@ -291,11 +295,10 @@ class ZooKeeperBackend(OrderedBackend):
 
     def _sweep(self, retry: Retry) -> set[str]:
         """Delete and return some of the empty folders that killed processes left."""
-        folders = self._folders(retry)
-        count = min(len(folders), 4 * PER_ROUND, self.batch_size)
-        if not count:
+        folders = some_of(self._folders(retry), min(4 * PER_ROUND, self.batch_size))
+        if not folders:
             return set()
-        return self._delete([], random.sample(folders, count), retry)
+        return self._delete([], folders, retry)
 
     def token(self, claim: Claim[QueueEntry]) -> int | None:
         assert claim.state
@@ -306,8 +309,10 @@ class ZooKeeperBackend(OrderedBackend):
         check = _transaction([call("check", key, ANY_VERSION)])
         stats = [call("exists_async", path) for path in (self.root, key)]
         _, root, node = self.session().run([check, *stats], retry)
+        if not (root and node):
+            return None
         # The root's age carries tokens over a loss of all data, when zxids restart.
-        return int((root.ctime << 20) + node.czxid) if root and node else None
+        return int((root.ctime << 20) + node.czxid)
 
     def ping(self) -> None:
         self.request(self.read_notes, [self.root])

@@ -97,8 +97,9 @@ def read_settings(config: BackendConfig) -> tuple[Endpoints, dict[str, Any]]:
     if endpoints.user:
         logins.append(("digest", f"{endpoints.user}:{endpoints.password}"))
     # ZooKeeper takes any digest, so only an ACL makes a wrong password an error.
-    private = logins or "sasl_options" in options
-    options.setdefault("default_acl", CREATOR_ALL_ACL if private else OPEN_ACL_UNSAFE)
+    if logins or "sasl_options" in options:
+        options.setdefault("default_acl", CREATOR_ALL_ACL)
+    options.setdefault("default_acl", OPEN_ACL_UNSAFE)
 
     has_files = any(key in options for key in TLS_FILES)
     secure = options.setdefault("use_ssl", bool(endpoints.secure) or has_files)
@@ -205,9 +206,9 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
             batch.abandoned = True
 
     def _next_answer(self, batch: CallBatch, retry: Retry) -> Any:
-        seconds = 0 if self.over else min(retry.remaining(), self._timeout_per_server)
+        seconds = min(retry.remaining(), self._timeout_per_server)
         try:
-            answer = batch.answers.get(timeout=seconds)
+            answer = batch.answers.get(block=not self.over, timeout=seconds)
         except queue.Empty:
             if self.over:
                 raise self._failure(retry) from None
@@ -219,7 +220,8 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         if answer is None:
             raise self._failure(retry)
         result = answer.exception or answer.value
-        for part in result if isinstance(result, list) else [result]:
+        parts = result if isinstance(result, list) else [result]
+        for part in parts:
             if isinstance(part, Exception) and not isinstance(part, EXPECTED):
                 raise _explain(part)
         return result
@@ -296,8 +298,10 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
         if in_a_hurry:
             seconds = self._timeout_per_server
         deadline = monotonic() + seconds
+        wakers = []
         # Only between two messages does it also listen for new requests.
-        wakers = [self._wake_reader] if len(readers) > 1 and not in_a_hurry else []
+        if len(readers) > 1 and not in_a_hurry:
+            wakers = [self._wake_reader]
         while True:
             # kazoo sends one request each time that this returns, so it gets only one.
             # With a backlog of a few hundred, it would block this thread for ever.
@@ -309,7 +313,9 @@ class ZooKeeperSession(SequentialThreadingHandler):  # type: ignore[misc]
             self._wake_reader.recv(4096)
         if in_a_hurry and not ready:
             raise exceptions.ConnectionDropped(SILENT)
-        return (ready, [], []) if readers else ([], ready, [])
+        if readers:
+            return ready, [], []
+        return [], ready, []
 
     def _send_next(self) -> bool:
         """Give kazoo the next request, and return whether there was one."""
