@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.forms import NullBooleanField
 
 from django_distlock.exceptions import UnknownBackend
-from django_distlock.utils.durations import to_period, to_timeout
+from django_distlock.utils.clock import to_period, to_timeout
 
 DEFAULTS: dict[str, Any] = {
     "BACKEND": "django_distlock.backends.database.DatabaseBackend",

@@ -24,7 +24,7 @@ from django_distlock.db.transactions import open_transactions
 from django_distlock.exceptions import LockError
 from django_distlock.locks import Keywords, lock
 from django_distlock.locks.arguments import UnfitValue, clean_name, fill, placeholders
-from django_distlock.utils.durations import Duration, to_period
+from django_distlock.utils.clock import Duration, to_period
 from django_distlock.views import transactions
 from django_distlock.views.attempts import respond
 from django_distlock.views.calls import V, ViewCall, wrap_view

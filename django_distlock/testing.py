@@ -16,7 +16,7 @@ from django_distlock.backends.claims import Claim
 from django_distlock.locks import lock
 from django_distlock.locks.runtime import get_runtime
 from django_distlock.signals import lock_acquired
-from django_distlock.utils.durations import Duration, to_seconds
+from django_distlock.utils.clock import Duration, to_seconds
 from django_distlock.utils.waiting import Pause
 
 LOSS = "a test took it away"

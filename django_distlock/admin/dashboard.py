@@ -38,10 +38,9 @@ from django_distlock.operations.history import HOUR, WEEK, History, Trouble, to_
 from django_distlock.operations.listing import Search
 from django_distlock.operations.release import Release, ReleaseOutcome
 from django_distlock.operations.report import LockStatus, Report, gather
-from django_distlock.utils import logger
+from django_distlock.utils import brief, logger, printable
 from django_distlock.utils.background import in_background
 from django_distlock.utils.keys import to_bytes, to_text
-from django_distlock.utils.text import brief, printable
 
 #: Carries the dashboard's filter to the release page and back, as in the admin's lists.
 FILTERS = "_changelist_filters"

@@ -18,9 +18,9 @@ from django_distlock.backends.claims import Claim, State
 from django_distlock.conf import BackendConfig
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.records import LockRecord
+from django_distlock.utils.background import Workers
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import Pause
-from django_distlock.utils.workers import Workers
 
 #: The least and the most that one answer from a store is waited for, in seconds.
 MIN_IO_TIMEOUT, MAX_IO_TIMEOUT = 1.0, 5.0

@@ -14,7 +14,7 @@ from opentelemetry import metrics, trace
 
 from django_distlock import signals
 from django_distlock.operations.totals import Subject, admit
-from django_distlock.utils.text import printable
+from django_distlock.utils import printable
 
 SCOPE = "django_distlock"
 #: The histograms' bounds, in seconds. The SDK's own are meant for milliseconds.

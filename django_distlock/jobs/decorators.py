@@ -36,7 +36,7 @@ from django_distlock.locks.arguments import (
     placeholders,
 )
 from django_distlock.utils import logger
-from django_distlock.utils.durations import Duration, to_period
+from django_distlock.utils.clock import Duration, to_period
 
 if TYPE_CHECKING:
     from django_distlock.jobs.runs import Run, ScheduledRun, UnscheduledRun

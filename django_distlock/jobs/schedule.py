@@ -19,7 +19,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from django.utils import timezone
 
-from django_distlock.utils.durations import Duration, to_period
+from django_distlock.utils.clock import Duration, to_period
 
 if TYPE_CHECKING:
     from django_distlock.models.tables import Job

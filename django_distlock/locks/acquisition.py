@@ -26,9 +26,9 @@ from django_distlock.locks.runtime import get_runtime
 from django_distlock.locks.waiting import Waiter
 from django_distlock.signals import lock_acquired
 from django_distlock.utils import logger
+from django_distlock.utils.background import Steps
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import run_steps
-from django_distlock.utils.workers import Steps
 
 #: In ``Acquisition.kept_by``, stands for the block or the handle itself.
 CALLER = "the caller"

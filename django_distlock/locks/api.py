@@ -30,7 +30,9 @@ from django_distlock.locks.acquisition import Acquisition, current_owner
 from django_distlock.locks.arguments import (
     DEFAULT_OPTIONS,
     Timeout,
+    calling_site,
     clean_names,
+    defining_site,
     filler,
     lock_options,
 )
@@ -39,10 +41,8 @@ from django_distlock.locks.fence_records import erase_records
 from django_distlock.locks.fence_waits import fence_timed_out
 from django_distlock.locks.guard import Guard
 from django_distlock.locks.handle import Held, call_on_lost
-from django_distlock.locks.sites import calling_site, defining_site
 from django_distlock.locks.waiting import Busy
-from django_distlock.utils.clock import monotonic
-from django_distlock.utils.durations import Duration
+from django_distlock.utils.clock import Duration, monotonic
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

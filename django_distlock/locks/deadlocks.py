@@ -122,9 +122,7 @@ class WaitMonitor:
 
     def add(self, wait: Wait) -> None:
         self._waits.add(wait)
-        self._thread.used = True
-        if not self._thread.running:
-            self._thread.start()
+        self._thread.start()
 
     def remove(self, wait: Wait) -> None:
         self._report(wait, at_least=0)

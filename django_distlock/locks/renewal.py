@@ -17,9 +17,8 @@ from django_distlock.backends.claims import EXPIRED, Claim, Stage
 from django_distlock.exceptions import BackendUnavailable
 from django_distlock.locks import events
 from django_distlock.utils import logger
-from django_distlock.utils.background import UpkeepThread
+from django_distlock.utils.background import UpkeepThread, Workers
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.workers import Workers
 
 #: Seconds between rounds, and the age at which a claim is worth listing.
 TICK = 0.2

@@ -71,10 +71,7 @@ class Runtime:
             self.owned[owner, claim.name] = claim
         if self.closed:
             raise self.closed_error()
-        thread = self.renewer.thread
-        thread.used = True
-        if not thread.running:
-            thread.start()
+        self.renewer.thread.start()
 
     def release(self, claims: Sequence[Claim]) -> None:
         """Take claims out of the store. If that fails, the renewer goes on trying."""

@@ -21,10 +21,10 @@ from django_distlock.locks.runtime import Runtime
 from django_distlock.records import LockRecord
 from django_distlock.signals import lock_timed_out
 from django_distlock.utils import logger
+from django_distlock.utils.background import Steps
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import identity
 from django_distlock.utils.waiting import Pause, Wakeup, backoff
-from django_distlock.utils.workers import Steps
 
 MAX_HOLDERS_NAMED = 3
 #: A request that fails after this part of its time met a stall, not a refusal.

@@ -10,8 +10,8 @@ from django.core.management import BaseCommand, CommandError
 from django.db import Error
 
 from django_distlock.exceptions import BackendUnavailable
-from django_distlock.utils.durations import to_seconds
-from django_distlock.utils.text import describe_error, printable
+from django_distlock.utils import describe_error, printable
+from django_distlock.utils.clock import to_seconds
 
 
 def seconds(text: object) -> float:

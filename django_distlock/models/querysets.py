@@ -20,8 +20,7 @@ from django_distlock.compat import querysets as private
 from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
-from django_distlock.locks.arguments import Timeout, Unset
-from django_distlock.locks.sites import site_for_threads
+from django_distlock.locks.arguments import Timeout, Unset, site_for_threads
 from django_distlock.models.fields import counter_fields, version_field
 from django_distlock.models.rows import strategies
 from django_distlock.models.rows.selection import Selection, in_key_order

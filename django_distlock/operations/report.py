@@ -37,9 +37,9 @@ from django_distlock.operations.listing import (
     missing_grant,
 )
 from django_distlock.records import LockRecord
+from django_distlock.utils import describe_error
 from django_distlock.utils.background import in_background
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.text import describe_error
 
 #: Seconds in which a store must answer at all, and then finish its listing.
 ANSWER = 1.2

@@ -9,7 +9,7 @@ from django.forms import HiddenInput
 from django.utils.html import format_html
 from django.utils.safestring import mark_safe
 
-from django_distlock.utils.text import age, brief, printable
+from django_distlock.utils import age, brief, printable
 
 #: The Back button shows a page again without asking the server. Each showing needs a
 #: key of its own, or a second purchase would be taken for a repeat of the first.

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TypeVar
+
+from django.db import Error
 
 T = TypeVar("T")
 
@@ -12,3 +15,35 @@ logger = logging.getLogger("django_distlock")
 def batches(items: Sequence[T], size: int = 1000) -> list[Sequence[T]]:
     """Like ``itertools.batched()``, which Python has only from 3.12 on."""
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def printable(text: object) -> str:
+    """Spell out whatever a terminal or a browser would act on rather than show."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's message on one line, with a hint if our table is missing."""
+    text = str(error)
+    first_line = text.partition("\n")[0]
+    if isinstance(error, Error) and "django_distlock_" in first_line:
+        return f"{first_line.rstrip('.')}. Has migrate been run?"
+    return " ".join(text.split())
+
+
+def age(moment: datetime, now: datetime) -> str:
+    return brief((now - moment).total_seconds())
+
+
+def brief(seconds: float) -> str:
+    """Return a length of time in its two largest units."""
+    if seconds < 60:
+        return f"{max(seconds, 0):.1f}s"
+    whole = int(seconds)
+    parts = whole // 86_400, whole // 3600 % 24, whole // 60 % 60, whole % 60
+    first = next(n for n, part in enumerate(parts) if part)
+    largest = list(zip(parts, "dhms", strict=True))[first : first + 2]
+    return "".join(f"{part}{unit}" for part, unit in largest if part)

@@ -14,8 +14,8 @@ import pytest
 from django_distlock import BackendUnavailable, LockLost, lock
 from django_distlock.backends.claims import Caller, Claim
 from django_distlock.locks import get_backend
+from django_distlock.utils.background import MAX_WORKERS
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.workers import MAX_WORKERS
 from tests.support.locks import await_waiters, in_thread, is_free
 from tests.support.servers import eventually
 from tests.support.stores.proxied import proxied

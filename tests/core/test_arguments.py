@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import django_distlock
 from django_distlock import LockTimeout, atomic_lock, held_locks, lock
 from django_distlock.conf import read_config
-from django_distlock.utils.durations import to_seconds
+from django_distlock.utils.clock import to_seconds
 from tests.app.models import Tally
 
 REDIS = "django_distlock.backends.redis.RedisBackend"

@@ -19,7 +19,7 @@ from django_distlock.models.counters.changes import clean_note
 from django_distlock.models.counters.column import CounterColumn, count_of
 from django_distlock.models.counters.journal import Cause, Movement
 from django_distlock.models.tables.counters import JournalEntry
-from django_distlock.utils.text import printable
+from django_distlock.utils import printable
 
 #: How many rows are compared in one statement, and locked together to be reconciled.
 WINDOW = 5000

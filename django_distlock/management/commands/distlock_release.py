@@ -10,7 +10,7 @@ from django.core.management import CommandError, CommandParser
 
 from django_distlock.management.base import LockCommand
 from django_distlock.operations.release import Release
-from django_distlock.utils.text import brief, printable
+from django_distlock.utils import brief, printable
 
 ALL_CLEAR = "No open transaction blocks the waiters."
 

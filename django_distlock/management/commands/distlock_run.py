@@ -25,8 +25,8 @@ from django_distlock.jobs.schedule import make_schedule
 from django_distlock.locks import Held, get_backend, lease_left, lock
 from django_distlock.locks.events import expected_wait
 from django_distlock.management.base import LockCommand, seconds
-from django_distlock.utils.durations import to_seconds
-from django_distlock.utils.text import printable
+from django_distlock.utils import printable
+from django_distlock.utils.clock import to_seconds
 
 #: Exit codes from sysexits.h, which ``os`` lacks on Windows.
 EX_USAGE = 64

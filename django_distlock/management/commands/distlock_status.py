@@ -20,7 +20,7 @@ from django_distlock.operations.history import History, Trouble, to_datetime
 from django_distlock.operations.listing import Search
 from django_distlock.operations.report import JobStatus, Report, gather
 from django_distlock.records import LockRecord
-from django_distlock.utils.text import age, brief, printable
+from django_distlock.utils import age, brief, printable
 
 TROUBLE = 1
 WATCH_INTERVAL = 1.0

@@ -28,7 +28,7 @@ from django_distlock.models.tables.counters import (
 
 if TYPE_CHECKING:
     from django_distlock.models.counters.column import CounterColumn
-    from django_distlock.utils.durations import Duration
+    from django_distlock.utils.clock import Duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")

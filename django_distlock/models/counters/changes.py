@@ -29,7 +29,7 @@ from django_distlock.models.counters.column import SQL, CounterColumn, database_
 from django_distlock.models.counters.ledger import MAX_NAMED
 from django_distlock.models.rows.loaded import restore_on_rollback
 from django_distlock.models.tables.counters import MAX_TEXT, to_datetime
-from django_distlock.utils.durations import Duration, to_period
+from django_distlock.utils.clock import Duration, to_period
 from django_distlock.utils.keys import digest
 
 Kind = Literal["add", "take", "transfer", "reserve", "set"]

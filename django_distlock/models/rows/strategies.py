@@ -26,8 +26,7 @@ from django_distlock.locks import atomic_lock
 from django_distlock.locks.arguments import MAX_NAMES, Timeout, Unset
 from django_distlock.models.fields import version_field
 from django_distlock.models.rows.selection import Selection
-from django_distlock.utils.clock import monotonic
-from django_distlock.utils.durations import to_timeout
+from django_distlock.utils.clock import monotonic, to_timeout
 
 PESSIMISTIC, OPTIMISTIC = "pessimistic", "optimistic"
 
