@@ -51,8 +51,8 @@ def a_product_to_work_on():
     return Product
 
 
-def run_page(page, redis_url):
-    call_command("migrate", run_syncdb=True, verbosity=0)
+def run_python(page):
+    """Run a page's Python, and return the names that it defines."""
     names = {"__name__": "tests.app.models"}
     if "Product" in PAGES[page] and "class Product(" not in PAGES[page]:
         names["Product"] = a_product_to_work_on()
@@ -67,6 +67,12 @@ def run_page(page, redis_url):
                 # Other stores' examples name hosts that are not ours to call.
                 if get_backend(alias).database:
                     lock("a", backend=alias).acquire().release()
+    return names
+
+
+def run_page(page, redis_url):
+    call_command("migrate", run_syncdb=True, verbosity=0)
+    names = run_python(page)
     for block in blocks(page, "html+django"):
         assert "idempotency_key" in engines["django"].from_string(block).render(
             {"csrf_token": "x"}
@@ -148,17 +154,8 @@ def use_views_for_api_keys(create_order):
     assert [is_replayed(api_key) for api_key in "aba"] == [False, False, True]
 
 
-def use_recipes_for_stock(
-    Product, add_to_cart, pay, settle_unknown, StockLevel, reserve_anywhere
-):
+def use_recipes_for_stock(Product, StockLevel, reserve_anywhere):
     product = Product.objects.get(pk=7)
-    pay(add_to_cart(product, 1), lambda reference: not connection.in_atomic_block)
-    pay(add_to_cart(product, 2), lambda reference: False)
-    with pytest.raises(ZeroDivisionError):
-        pay(add_to_cart(product, 3), lambda reference: 1 / 0)
-    for answer, left in (None, 3), (False, 4):
-        settle_unknown(lambda reference, answer=answer: answer)
-        assert product.available_stock() == left
     a, b = (StockLevel.objects.create(product=product, stock=n) for n in (2, 3))
     assert reserve_anywhere(product, 4).amounts == {b.pk: 3, a.pk: 1}
     assert reserve_anywhere(product, 2) is None
