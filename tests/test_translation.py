@@ -11,6 +11,7 @@ import pytest
 from django.contrib.auth.models import User
 from django.test import override_settings
 
+from tests.app.counter_models import Ware
 from tests.app.models import Item
 from tests.models.pages import sent
 from tests.support.servers import program
@@ -55,6 +56,7 @@ def test_a_projects_translation_is_shown(database, client, tmp_path):
 
     item = Item.objects.create(name="Tea", stock=5)
     item.reserve_stock(2)
+    Ware.objects.create(stock=1)
     client.force_login(User.objects.create_superuser("admin"))
     url = f"/admin/app/item/{item.pk}/change/"
     with override_settings(LOCALE_PATHS=[tmp_path], LANGUAGE_CODE="eo"):
@@ -62,6 +64,11 @@ def test_a_projects_translation_is_shown(database, client, tmp_path):
         Item.objects.update(price=3)
         conflict = client.post(url, page | {"stock": 1}).text
         reservations = client.get("/admin/django_distlock/reservation/").text
+        entries = client.get("/admin/django_distlock/journalentry/").text
+    for listing in reservations, entries:
+        headings = re.findall(r'<div class="text"><\w+[^>]*>([^<]+)<', listing)
+        assert len(headings) == 7
+        assert {each for each in headings if each[0] != "«"} <= {"ID"}
     for message in (
         "«Someone else changed this item while you were editing it.»",
         "«Price is now “3”.»",
@@ -69,6 +76,7 @@ def test_a_projects_translation_is_shown(database, client, tmp_path):
         "«That is too little for the 2 reserved.",
         "«Cancel the newest reservations until the rest fit»",
         "«Add or remove»",
+        "«Set on hand»",
     ):
         assert message in conflict
     for message in "«2 of Item", "«held»", "«Cancel selected reservations»":

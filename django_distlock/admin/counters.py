@@ -18,8 +18,8 @@ from django.urls import reverse
 from django.utils.formats import localize
 from django.utils.html import format_html, format_html_join
 from django.utils.text import capfirst
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import ngettext
 
 from django_distlock.exceptions import ReservationEnded
 from django_distlock.models import JournalEntry, Reservation
@@ -42,10 +42,11 @@ MAX_SHOWN = 10
 
 def _row_names(label: str, object_ids: Iterable[str], using: str) -> dict[str, str]:
     """Return what to call some rows of a counter. A deleted one has only its key."""
-    counter = counter_named(label) if "." in label else None
-    kind = capfirst(counter.model._meta.verbose_name) if counter else label
+    if "." not in label or (counter := counter_named(label)) is None:
+        return {object_id: f"{label} {object_id}" for object_id in object_ids}
+    kind = capfirst(counter.model._meta.verbose_name)
     names = {object_id: f"{kind} {object_id}" for object_id in object_ids}
-    if counter is None or counter.model.__str__ is Model.__str__:
+    if counter.model.__str__ is Model.__str__:
         return names
     keys = []
     for object_id in names:
@@ -62,7 +63,9 @@ def _name_rows(records: Iterable[Any]) -> None:
     wanted = defaultdict(set)
     for record in records:
         wanted[record.counter, record._state.db].update(_object_ids(record))
-    names = {label: _row_names(label, ids, db) for (label, db), ids in wanted.items()}
+    names = {}
+    for (label, using), object_ids in wanted.items():
+        names[label] = _row_names(label, object_ids, using)
     for record in records:
         record.names = names[record.counter]
 
@@ -241,13 +244,15 @@ class ReservationAdmin(RecordAdmin):
         for reservation in queryset.filter(state=Reservation.State.HELD):
             try:
                 if reservation.cancel(note=note):
-                    self.log_change(request, reservation, "Cancelled.")
+                    self.log_change(request, reservation, gettext("Cancelled."))
                     count += 1
             except ReservationEnded:
                 problem = _("%(reservation)s has been confirmed meanwhile.")
                 messages.warning(request, problem % {"reservation": reservation})
             except (LookupError, ValueError) as error:
-                messages.warning(request, str(error))
+                problem = _("%(reservation)s cannot be cancelled: %(reason)s")
+                facts = {"reservation": reservation, "reason": error}
+                messages.warning(request, problem % facts)
         done = ngettext(
             "Cancelled %(count)d reservation that was held.",
             "Cancelled %(count)d reservations that were held.",
@@ -259,9 +264,10 @@ class ReservationAdmin(RecordAdmin):
 
 @admin.register(JournalEntry)
 class JournalEntryAdmin(RecordAdmin):
-    list_display = ("at", "row", "kind", "change", "value", "note", "made_by", "key")
+    list_display = ("at", "row", "change", "value", "kind", "note", "made_by")
     list_filter = (DatabaseFilter, CounterFilter, RowFilter, "kind")
-    fields = readonly_fields = list_display
+    # In the list, a long key would leave no room for the note.
+    fields = readonly_fields = (*list_display, "key")
 
     def counters(self) -> list[Any]:
         return [counter for counter in all_counters() if counter.journal]

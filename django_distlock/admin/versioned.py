@@ -81,17 +81,13 @@ class VersionedAdminMixin(Base):
         return field
 
     def get_inlines(self, request: HttpRequest, obj: Any) -> Any:
-        return [
-            inline
-            if issubclass(inline, VersionedAdminMixin)
-            else type(inline.__name__, (VersionedAdminMixin, inline), {})
-            for inline in super().get_inlines(request, obj)
-        ]
+        inlines = super().get_inlines(request, obj)
+        return [_with_mixin(VersionedAdminMixin, inline) for inline in inlines]
 
     def get_formset(self, *args: Any, **kwargs: Any) -> Any:
         """Return an inline's formset."""
         formset = super().get_formset(*args, **kwargs)  # type: ignore[misc]
-        return type(formset.__name__, (VersionedFormSetMixin, formset), {})
+        return _with_mixin(VersionedFormSetMixin, formset)
 
     def get_changelist_formset(self, request: HttpRequest, **kwargs: Any) -> Any:
         formset: Any = super().get_changelist_formset(request, **kwargs)
@@ -105,6 +101,9 @@ class VersionedAdminMixin(Base):
         class ListFormSet(VersionedFormSetMixin, formset):  # type: ignore[misc]
             def add_fields(self, form: Any, index: int | None) -> None:
                 super().add_fields(form, index)
+                for field in form.fields.values():
+                    if field.label:  # The list has no labels for a screen reader.
+                        field.widget.attrs.setdefault("aria-label", field.label)
                 if version:
                     form.fields[version.name] = version.formfield()
                     key = form.fields[self.model._meta.pk.name]
@@ -115,17 +114,17 @@ class VersionedAdminMixin(Base):
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         response = self._run_view(super().changeform_view, request, *args, **kwargs)
         context = _context(response)
-        row = context.get("original")
-        if row and "adminform" in context:
+        if not (row := context.get("original")):
+            return response
+        if "adminform" in context:
             editable = context["has_change_permission"]
             _show_levels(context["adminform"], self.model, [row], editable)
             for inline in context["inline_admin_formsets"]:
                 rows = inline.formset.get_queryset()
-                _show_levels(
-                    inline, inline.opts.model, rows, inline.has_change_permission
-                )
+                editable = inline.has_change_permission
+                _show_levels(inline, inline.opts.model, rows, editable)
         # From Django 6.1 on, this page can have actions too.
-        return self._carrying_versions(response, [row]) if row else response
+        return self._carrying_versions(response, [row])
 
     def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         response = self._run_view(super().changelist_view, request, *args, **kwargs)
@@ -155,8 +154,9 @@ class VersionedAdminMixin(Base):
 
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         response = self._run_view(super().delete_view, request, *args, **kwargs)
-        row = _context(response).get("object")
-        return self._carrying_versions(response, [row]) if row else response
+        if row := _context(response).get("object"):
+            return self._carrying_versions(response, [row])
+        return response
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         # The delete page calls this once it has found the row and checked permissions.
@@ -226,7 +226,8 @@ class VersionedAdminMixin(Base):
         # on the form. An action may have sent mail, so it is never run twice.
         is_action = ACTION_CHECKBOX_NAME in request.POST and "_save" not in request.POST
         has_counts = not is_action and any(name.endswith(KEY) for name in request.POST)
-        for _try in range(1 if is_action else 2):
+        tries = 1 if is_action else 2
+        for _try in range(tries):
             with (
                 suppress(VersionConflict, Insufficient),
                 transaction.atomic(using),
@@ -250,9 +251,17 @@ class VersionedAdminMixin(Base):
         return HttpResponseRedirect(request.get_full_path())
 
 
+def _with_mixin(mixin: type, cls: type) -> type:
+    if issubclass(cls, mixin):
+        return cls
+    return type(cls.__name__, (mixin, cls), {})
+
+
 def _page_id(request: HttpRequest) -> str:
-    sent = json.dumps(sorted(request.POST.lists()))
-    return digest(request.path, sent, b"admin page").hex()
+    sent = sorted(request.POST.lists())
+    for name, uploads in sorted(request.FILES.lists()):
+        sent.append((name, [f"{upload.name} {upload.size}" for upload in uploads]))
+    return digest(request.path, json.dumps(sent), b"admin page").hex()
 
 
 def _record_page(request: HttpRequest, using: str) -> bool:

@@ -40,8 +40,10 @@ class Levels(NamedTuple):
     has_reservations: bool = False
 
     def __str__(self) -> str:
+        if self.on_hand is None:
+            return ""
         if not self.has_reservations:
-            return "" if self.on_hand is None else str(localize(self.on_hand))
+            return str(localize(self.on_hand))
         text = _("%(on_hand)s on hand, %(reserved)s reserved, %(available)s available")
         return text % {name: localize(value) for name, value in self._asdict().items()}
 
@@ -84,11 +86,6 @@ class _BoundCount(forms.BoundField):
             return self.field.prepare_value(self.field.levels.on_hand)
         return super().value()
 
-    def build_widget_attrs(self, attrs: Any, widget: Any = None) -> Any:
-        if self.field.editor:
-            attrs = {"title": _("Set on hand, reserved or not"), **attrs}
-        return super().build_widget_attrs(attrs, widget)
-
     def as_widget(self, *args: Any, **kwargs: Any) -> Any:
         field = self.field
         html = super().as_widget(*args, **kwargs)
@@ -102,7 +99,10 @@ class _BoundCount(forms.BoundField):
         html += forms.HiddenInput().render(self.html_initial_name, seen)
         if self.is_hidden:
             return html
-        return format_html("<span>{}{}{}</span>", html, self._amount(), self._levels())
+        if amount := self._amount():
+            html = _captioned(_("Set on hand"), html)
+            html += _captioned(_("Add or remove"), amount)
+        return format_html("<span>{}{}</span>", html, self._levels())
 
     def _keeps_typed_value(self) -> bool:
         """Return whether the input shows what was sent, and not what is on hand."""
@@ -119,7 +119,8 @@ class _BoundCount(forms.BoundField):
     def _amount(self) -> str:
         """Return the input for an amount to add or remove, if it is of any use."""
         field = self.field
-        amount, key = field.sent("adjust"), field.sent(KEY)
+        amount = field.sent("adjust")
+        key = field.sent(KEY)
         in_trouble = amount or self._refused("count_conflict")
         wanted = field.adjustable or in_trouble or field.levels.has_reservations
         if field.disabled or not wanted:
@@ -130,13 +131,12 @@ class _BoundCount(forms.BoundField):
             amount = key = ""
         attrs = {
             "step": "any",
-            "placeholder": _("Add or remove"),
-            "title": _("An amount to add, such as 5, or to remove, such as -3"),
-            "aria-label": _("Add to or remove from %(name)s") % {"name": self.label},
+            "placeholder": _("such as 5 or -3"),
+            "aria-label": _("Add or remove: %(name)s") % {"name": self.label},
             "style": "width: 10em",
         }
         box = forms.NumberInput(attrs).render(f"{self.html_name}-adjust", amount)
-        return format_html(" {}{}", box, self._hidden(KEY, key or uuid4().hex))
+        return box + self._hidden(KEY, key or uuid4().hex)
 
     def _levels(self) -> str:
         """Return what is reserved, with a way to cancel it if it is in the way."""
@@ -228,7 +228,8 @@ class CountFieldMixin(RowField):
             return super().clean(value)
         if self.disabled:
             return self._current()
-        name, known = self.bound.name, notes(self.row)
+        name = self.bound.name
+        known = notes(self.row)
         known[COMPARED] = {*known.get(COMPARED, ()), name}
         known[ADJUSTMENTS] = known.get(ADJUSTMENTS, {}) | {name: None}
         if self.is_edited():
@@ -262,9 +263,13 @@ class CountFieldMixin(RowField):
             raise ValidationError(problem, "count_conflict", facts)
 
     def _plan_amount(self) -> Any:
-        amount = self.editor.amount_field.clean(self.sent("adjust"))
         key = forms.UUIDField(required=False).clean(self.sent(KEY))
-        return self.editor.plan_amount(self.row, amount, key)
+        return self.editor.plan_amount(self.row, self.sent("adjust"), key)
+
+
+def _captioned(caption: str, html: str) -> SafeString:
+    template = '<span style="display: inline-block"><small>{}</small><br>{}</span> '
+    return format_html(template, caption, html)
 
 
 def _parse(text: Any) -> Any:

@@ -111,9 +111,10 @@ class VersionFormField(RowField, forms.IntegerField):
         """Return a digest of each field's stored value, or a many-to-many's keys."""
         fields = self.bound.form.fields
         snapshot: dict[str, Any] = {}
+        if self.row is None:
+            return snapshot
         names = [name for name in fields if not isinstance(fields[name], RowField)]
-        values = forms.model_to_dict(self.row, names) if self.row else {}
-        for name, value in values.items():
+        for name, value in forms.model_to_dict(self.row, names).items():
             if isinstance(fields[name], forms.ModelMultipleChoiceField):
                 snapshot[name] = sorted(map(str, fields[name].prepare_value(value)))
             else:
@@ -222,8 +223,9 @@ def _merge_choices(bound: forms.BoundField, then: list[Any], now: list[str]) -> 
 def _display(row: Model, name: str) -> str:
     if row._meta.get_field(name).many_to_many:
         return ", ".join(map(str, getattr(row, name).all()))
-    display = getattr(row, f"get_{name}_display", None)
-    value = display() if display else getattr(row, name)
+    value = getattr(row, name)
+    if display := getattr(row, f"get_{name}_display", None):
+        value = display()
     return "" if value is None else str(value)
 
 

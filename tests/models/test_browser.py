@@ -54,7 +54,7 @@ def edit_the_list(page, url, tea, notebook):
 
 def restock_while_selling(page, url, tea):
     page.goto(f"{url}{tea.pk}/change/")
-    page.get_by_label("Add to or remove from Stock").fill("10")
+    page.get_by_label("Add or remove: Stock").fill("10")
     run(tea.take_stock)
     assert "changed successfully" in save(page)
     assert stored("stock")[0] == (14,)

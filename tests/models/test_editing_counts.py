@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 from django import forms
 from django.contrib.auth.models import Permission, User
+from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.forms import modelform_factory, modelformset_factory
 from django.test import Client
@@ -99,6 +100,8 @@ def test_a_stocktaking_counts_what_is_reserved(editor, item):
     expire(item.reserve_stock(1))
     page = editor.open()
     assert "10 on hand, 4 reserved, 6 available" in page
+    assert "Set on hand" in page
+    assert "Add or remove" in page
     assert editor.value(page) == "10"
     item.reserve_stock(2)  # What is on hand has not moved.
     assert editor.save(page, stock="12") is None
@@ -210,6 +213,20 @@ def test_clicks_that_overlap_save_the_page_once(item, admin_client, kind):
     assert [each.result(60) for each in clicks] == [None] * 3
     assert levels(item) == (20, 0)
     assert Item.objects.count() == 1 + (kind == "inline")
+
+
+@on_sqlite
+def test_a_page_with_another_file_is_not_taken_for_a_double_click(item, admin_client):
+    url = f"/admin/app/item/{item.pk}/change/"
+    page = sent(admin_client.get(url).text)
+
+    def is_taken_for_a_repeat(name):
+        upload = {"picture": SimpleUploadedFile(name, b"x")}
+        return (
+            "already saved" in admin_client.post(url, page | upload, follow=True).text
+        )
+
+    assert list(map(is_taken_for_a_repeat, "aab")) == [False, True, False]
 
 
 @on_sqlite

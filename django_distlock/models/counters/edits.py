@@ -66,14 +66,11 @@ class Stocktaking:
         with writing(using, row._meta.label):
             journal.lock_values(counter, using, [counter.pk.of(row)])
             if editor.read([row], using)[row.pk].on_hand != self.seen:
-                problem = (
-                    f"The {self.field.name} of {row!r} has moved since it was read."
-                )
+                problem = f"The {self.field.name} of {row!r} has moved meanwhile."
                 raise VersionConflict(problem, model=row._meta.label, pk=row.pk)
-            options = {"cancel": self.cancel, "note": journal.signed("Counted")}
-            return writes.change_row(
-                row, counter, "set", self.on_hand, using=using, **options
-            )
+            note = journal.signed("Counted")
+            options = {"using": using, "cancel": self.cancel, "note": note}
+            return writes.change_row(row, counter, "set", self.on_hand, **options)
 
 
 class CountEditor:
@@ -85,10 +82,6 @@ class CountEditor:
     @property
     def counter(self) -> CounterColumn:
         return counters_of(self.field.model)[self.field]
-
-    @property
-    def amount_field(self) -> forms.Field:
-        return forms.DecimalField() if self.counter.decimal else forms.IntegerField()
 
     def read(self, rows: Iterable[Model], using: str = "") -> dict[Any, Levels]:
         """Return the levels of some rows of one database, by their keys."""
@@ -115,11 +108,16 @@ class CountEditor:
         on_hand, reserved, available = amounts
         return Levels(on_hand, reserved, available, has_reservations)
 
-    def plan_amount(self, row: Model, amount: Any, key: UUID | None) -> Any:
+    def plan_amount(self, row: Model, typed: str, key: UUID | None) -> Any:
         """Return an edit, or ``None`` if it does nothing. Raise if it would fail."""
-        edit = Adjustment(self.field, amount, key and f"form:{key.hex}")
+        reader: forms.Field = forms.IntegerField()
+        if self.counter.decimal:
+            reader = forms.DecimalField(decimal_places=self.field.decimal_places)
+        edit = Adjustment(self.field, reader.clean(typed), key and f"form:{key.hex}")
         try:
-            return edit if amount and _rehearse(edit, row) else None
+            if edit.amount and _rehearse(edit, row):
+                return edit
+            return None
         except KeyReused:
             problem = _(
                 "This page was saved before, with another amount. Save again to add"
@@ -161,8 +159,10 @@ def _rehearse(edit: Adjustment | Stocktaking, row: Model) -> bool:
         with transaction.atomic(using):
             acted = edit.apply(copy.copy(row), using)
             transaction.set_rollback(True, using)
-    except ValueError as error:
-        raise ValidationError(str(error), "invalid") from None
+    except ValueError:
+        problem = _("The %(name)s cannot hold that amount.")
+        facts = {"name": edit.field.verbose_name}
+        raise ValidationError(problem, "invalid", facts) from None
     return acted
 
 
