@@ -1,9 +1,12 @@
 from typing import Any
 
 from django.contrib import admin
+from django.urls import reverse
+from django.utils.html import format_html
+from django.utils.http import urlencode
 
 from django_distlock.admin import VersionedAdminMixin, counter_links
-from shop.models import Order, Payment, Product, Voucher, Wallet
+from shop.models import Cart, Order, Payment, Product, Voucher, Wallet
 
 ModelAdmin: Any = admin.ModelAdmin
 
@@ -16,8 +19,19 @@ class ProductAdmin(VersionedAdminMixin, ModelAdmin):  # type: ignore[misc]
 
 
 @admin.register(Wallet)
-class WalletAdmin(ModelAdmin):  # type: ignore[misc]
-    list_display = ("owner", "balance", "credit_limit", counter_links)
+class WalletAdmin(VersionedAdminMixin, ModelAdmin):  # type: ignore[misc]
+    list_display = ("owner", "balance", "credit_limit", "records")
+    list_select_related = ("owner",)
+
+    def records(self, wallet: Wallet) -> str:
+        """A shopper reserves goods and not money, so ``counter_links`` finds none."""
+        return format_html(
+            '<a href="{}?{}">Reservations</a> · <a href="{}?{}">Journal</a>',
+            reverse("admin:django_distlock_reservation_changelist"),
+            urlencode({"q": Cart(wallet=wallet)}),
+            reverse("admin:django_distlock_journalentry_changelist"),
+            urlencode({"counter": "shop.wallet.balance", "row": wallet.pk}),
+        )
 
 
 @admin.register(Voucher)
@@ -41,8 +55,8 @@ class ReadOnlyAdmin(ModelAdmin):  # type: ignore[misc]
 
 @admin.register(Order)
 class OrderAdmin(ReadOnlyAdmin):
-    list_display = ("__str__", "wallet", "total", "payment", "placed")
-    list_select_related = ("product", "wallet__owner", "payment")
+    list_display = ("__str__", "wallet", "total", "payment", "payment__state", "placed")
+    list_select_related = ("wallet__owner", "payment")
 
 
 @admin.register(Payment)

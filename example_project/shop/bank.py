@@ -6,7 +6,9 @@ import time
 
 from django.conf import settings
 
-from shop.models import Charge
+from shop.models import Charge, Payment
+
+State = Payment.State
 
 CARDS = {
     "good": "A card that works",
@@ -15,24 +17,31 @@ CARDS = {
 }
 
 
-def charge(card: str, reference: str) -> bool:
-    """Return whether the card was charged, or raise ``TimeoutError``."""
+def charge(card: str, reference: str) -> str:
+    """Return what became of the charge, or raise ``TimeoutError``."""
     time.sleep(settings.BANK_DELAY)
-    approved = _decide(reference, card != "declined")
+    declined = card == "declined"
+    decided = _decide(reference, State.DECLINED if declined else State.PAID)
     if card == "silent":
         raise TimeoutError("The card was charged, but the shop cannot know that.")
-    return approved
+    return decided
 
 
-def outcome(reference: str) -> bool:
-    """Return what became of a charge. One that has not been made now never will be."""
-    return _decide(reference, False)
+def outcome(reference: str) -> str:
+    """Return what became of a charge. One that is still on its way is pending."""
+    known = Charge.objects.filter(reference=reference).first()
+    return str(known.outcome if known else State.PENDING)
+
+
+def give_up(reference: str) -> str:
+    """Return what became of a charge. One that has not arrived by now never will."""
+    return _decide(reference, State.VOID)
 
 
 def refund(reference: str) -> None:
-    Charge.objects.filter(reference=reference).update(approved=False)
+    Charge.objects.filter(reference=reference).update(outcome=State.REFUNDED)
 
 
-def _decide(reference: str, approved: bool) -> bool:
-    charges, decision = Charge.objects, {"approved": approved}
-    return bool(charges.get_or_create(decision, reference=reference)[0].approved)
+def _decide(reference: str, outcome: str) -> str:
+    known, _ = Charge.objects.get_or_create({"outcome": outcome}, reference=reference)
+    return str(known.outcome)

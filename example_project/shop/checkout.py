@@ -11,88 +11,116 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import Q
 
-from django_distlock import ReservationEnded
+from django_distlock import InsufficientStock, ReservationEnded
+from django_distlock.models import Reservation
 from shop import bank
-from shop.models import Order, Payment, Product, Wallet
+from shop.cart import locked_cart, reserve, summary
+from shop.models import Line, Order, Payment, Product, Wallet
+
+State = Payment.State
 
 
 class CartChanged(Exception):
     """The cart is no longer what the shopper was looking at."""
 
 
-def cart_of(wallet: Wallet) -> Any:
-    orders = Order.objects.filter(wallet=wallet, payment=None)
-    return orders.exclude(reservation=None).order_by("pk")
-
-
 @transaction.atomic
-def add_to_cart(
-    wallet: Wallet, product: Product, quantity: int, price: Decimal
-) -> Order:
-    """Reserve some units, if they still cost what the shopper saw."""
-    reservation = product.reserve_stock(
-        quantity,
-        ttl=settings.CART_TTL,
-        where=Q(price=price),
-        note=f"Cart of {wallet.owner}",
-    )
-    order: Order = Order.objects.create(
-        wallet=wallet,
-        product=product,
-        quantity=quantity,
-        price=price,
-        reservation=reservation,
-    )
-    return order
-
-
-@transaction.atomic
-def remove_from_cart(wallet: Wallet, pk: int) -> None:
-    # The lock keeps a payment in another tab from taking the order meanwhile.
-    for order in cart_of(wallet).filter(pk=pk).select_for_update():
-        order.reservation.cancel()
-        order.delete()
-
-
-@transaction.atomic
-def start_payment(wallet: Wallet, seen: Collection[int], by_card: bool) -> Payment:
-    """Move the orders that the shopper saw from her cart into a payment."""
-    cart = cart_of(wallet).filter(pk__in=seen)
-    orders = list(cart.select_for_update())
-    if not orders or len(orders) != len(set(seen)):
-        raise CartChanged
-    for order in orders:
-        # If it has expired, this raises before any money moves. Otherwise the goods
-        # now wait for as long as it takes to learn the outcome.
-        order.reservation.extend(None)
-    total = sum(order.total for order in orders)
-    payment: Payment = Payment.objects.create(
-        wallet=wallet, total=total, by_card=by_card
-    )
-    cart.update(payment=payment)
+def pay_from_wallet(wallet: Wallet, seen: str) -> Payment:
+    """Nothing here is slow, so it is one transaction, which a refusal undoes."""
+    payment = _check_out(wallet, seen, by_card=False)
+    _settle(payment, State.PAID)
     return payment
 
 
+def pay_by_card(wallet: Wallet, seen: str, card: str) -> Payment:
+    payment = _check_out(wallet, seen, by_card=True)
+    # With no answer, the card may have been charged. So the payment stays pending.
+    with suppress(TimeoutError):
+        hear_from_the_bank(payment, bank.charge(card, payment.reference))
+    return payment
+
+
+def buy_now(wallet: Wallet, product: Product, quantity: int, price: Decimal) -> Order:
+    """Pay from the wallet, past the cart, if the price is still what the buyer saw."""
+    # On MySQL a new payment takes a shared lock on its wallet, so two purchases by one
+    # shopper would deadlock. Her cart's lock has them take turns.
+    with locked_cart(wallet) as cart:
+        as_seen = Q(price=price)
+        reservation = product.reserve_stock(quantity, where=as_seen, note=str(cart))
+        product.price = price
+        line = Line(product=product, quantity=quantity)
+        payment = _new_payment(wallet, [line], reservation, by_card=False)
+        _settle(payment, State.PAID)
+    order: Order = payment.orders.get()
+    return order
+
+
+def _check_out(wallet: Wallet, seen: str, by_card: bool) -> Payment:
+    """Move the cart into a payment, if it is as the shopper saw it."""
+    with locked_cart(wallet) as cart:
+        lines = list(cart.lines.select_related("product"))
+        if not lines or summary(lines) != seen:
+            raise CartChanged
+        # If the goods are gone, this raises before any money moves. Otherwise they
+        # now wait for as long as it takes to learn the outcome.
+        reserve(cart, {line.product.pk: line.quantity for line in lines}, ttl=None)
+        payment = _new_payment(wallet, lines, cart.reservation, by_card)
+        cart.lines.all().delete()
+        cart.reservation = None
+        cart.save()
+    return payment
+
+
+def _new_payment(
+    wallet: Wallet, lines: Collection[Line], reservation: Reservation, by_card: bool
+) -> Any:
+    total = sum(line.total for line in lines)
+    payment = Payment.objects.create(wallet=wallet, total=total, by_card=by_card)
+    Order.objects.bulk_create(
+        Order(
+            payment=payment,
+            wallet=wallet,
+            product=line.product,
+            name=line.product.name,
+            price=line.product.price,
+            quantity=line.quantity,
+            reservation=reservation,
+        )
+        for line in lines
+    )
+    return payment
+
+
+def hear_from_the_bank(payment: Payment, outcome: str) -> None:
+    """Only the first call counts, so anyone who knows the outcome may make it."""
+    try:
+        _settle(payment, outcome)
+    except ReservationEnded:  # Staff have cancelled it, or a stocktaking has.
+        bank.refund(payment.reference)
+        _settle(payment, State.REFUNDED)
+
+
 @transaction.atomic
-def settle(payment: Any, paid: bool) -> None:
-    """End a payment. Only the first call counts, so anyone who knows may make it."""
-    state = Payment.State.PAID if paid else Payment.State.DECLINED
-    pending = Payment.objects.filter(pk=payment.pk, state=Payment.State.PENDING)
-    if pending.update(state=state):
-        for order in payment.orders.order_by("pk"):
-            if paid:
-                order.reservation.confirm()
-                continue
-            with suppress(ReservationEnded):  # Back into the cart, for another try.
-                order.reservation.extend(settings.CART_TTL)
-        if paid:
-            _split(payment)
-        else:
-            payment.orders.update(payment=None)
+def _settle(payment: Any, outcome: str) -> None:
+    pending = Payment.objects.filter(pk=payment.pk, state=State.PENDING)
+    if outcome != State.PENDING and pending.update(state=outcome):
+        if outcome == State.PAID:
+            _sell(payment)
+        elif outcome != State.REFUNDED:  # Those goods are gone.
+            _give_back(payment)
     payment.refresh_from_db()
 
 
-def _split(payment: Any) -> None:
+def _reservations(payment: Any) -> set[Reservation]:
+    orders = payment.orders.select_related("reservation")
+    return {order.reservation for order in orders}
+
+
+def _sell(payment: Any) -> None:
+    for reservation in _reservations(payment):
+        if reservation is None:
+            raise ReservationEnded("It has ended, and been pruned since.")
+        reservation.confirm(note=str(payment))
     if not payment.total:
         return
     payer = payment.wallet
@@ -103,42 +131,22 @@ def _split(payment: Any) -> None:
         Wallet.of_the("seller"): payment.total - payment.fee,
         Wallet.of_the("platform"): payment.fee,
     }
-    Wallet.transfer_many(shares, key=_reference(payment), note=str(payment))
+    Wallet.transfer_many(shares, key=payment.reference, note=str(payment))
 
 
-@transaction.atomic
-def pay_from_wallet(wallet: Wallet, seen: Collection[int]) -> Payment:
-    """Nothing here is slow, so it is one transaction, which a refusal undoes."""
-    settle(payment := start_payment(wallet, seen, by_card=False), paid=True)
-    return payment
-
-
-def pay_by_card(wallet: Wallet, seen: Collection[int], card: str) -> Payment:
-    payment = start_payment(wallet, seen, by_card=True)
-    # With no answer, the card may have been charged. So the payment stays pending.
-    with suppress(TimeoutError):
-        _hear_from_the_bank(payment, bank.charge(card, _reference(payment)))
-    return payment
-
-
-def ask_the_bank(payment: Payment) -> None:
-    _hear_from_the_bank(payment, bank.outcome(_reference(payment)))
-
-
-def _hear_from_the_bank(payment: Payment, paid: bool) -> None:
-    try:
-        settle(payment, paid)
-    except ReservationEnded:  # Someone has cancelled it in the admin.
-        bank.refund(_reference(payment))
-        settle(payment, paid=False)
-
-
-@transaction.atomic
-def buy_now(wallet: Wallet, product: Product, quantity: int, price: Decimal) -> Order:
-    order = add_to_cart(wallet, product, quantity, price)
-    order.payment = pay_from_wallet(wallet, [order.pk])
-    return order
-
-
-def _reference(payment: Payment) -> str:
-    return f"payment:{payment.pk}"
+def _give_back(payment: Any) -> None:
+    """Put the goods back into the cart for another try, unless she has a new cart."""
+    with locked_cart(payment.wallet) as cart:
+        for reservation in filter(None, _reservations(payment)):
+            if cart.lines.exists():
+                reservation.cancel()
+                continue
+            orders = payment.orders.filter(reservation=reservation)
+            orders = orders.exclude(product=None)
+            wanted = dict(orders.values_list("product", "quantity"))
+            cart.reservation = reservation
+            with suppress(InsufficientStock):  # Staff may have cancelled it meanwhile.
+                reserve(cart, wanted, settings.CART_TTL)
+            for pk, quantity in wanted.items():
+                cart.lines.create(product_id=pk, quantity=quantity)
+            cart.save()

@@ -6,10 +6,16 @@ from typing import Any
 from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core.validators import MinValueValidator
-from django.db import models
+from django.db import models, transaction
 from django.db.models import F, Q
 
-from django_distlock.models import BalanceMixin, Reservation, StockMixin, VersionedMixin
+from django_distlock.models import (
+    BalanceMixin,
+    LockingManager,
+    Reservation,
+    StockMixin,
+    VersionedMixin,
+)
 
 CENT = Decimal("0.01")
 #: The drawings in static/shop/pictures.svg.
@@ -33,7 +39,7 @@ class Product(StockMixin, VersionedMixin):
         return str(self.name)
 
 
-class Wallet(BalanceMixin):
+class Wallet(BalanceMixin, VersionedMixin):
     balance_floor = -F("credit_limit")
     balance_journal = True
 
@@ -56,6 +62,38 @@ class Wallet(BalanceMixin):
         return cls.of(user, **defaults)
 
 
+class Cart(models.Model):
+    """What a shopper means to buy. Its lines stay when its reservation expires."""
+
+    wallet = models.OneToOneField(Wallet, models.CASCADE)
+    #: One reservation holds all of the lines.
+    reservation = models.ForeignKey(Reservation, models.SET_NULL, "+", null=True)
+
+    objects = LockingManager()
+
+    def __str__(self) -> str:
+        return f"Cart of {self.wallet}"
+
+
+class Line(models.Model):
+    cart = models.ForeignKey(Cart, models.CASCADE, "lines")
+    product = models.ForeignKey(Product, models.CASCADE)
+    quantity = models.PositiveIntegerField()
+
+    class Meta:
+        ordering = ["pk"]
+        constraints = [
+            models.UniqueConstraint(fields=["cart", "product"], name="one_line_each")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.quantity} \N{MULTIPLICATION SIGN} {self.product}"
+
+    @property
+    def total(self) -> Decimal:
+        return Decimal(self.product.price * self.quantity)
+
+
 class Payment(models.Model):
     """One try at paying for a cart."""
 
@@ -63,8 +101,12 @@ class Payment(models.Model):
         PENDING = "pending"
         PAID = "paid"
         DECLINED = "declined"
+        #: The charge never reached the bank.
+        VOID = "void"
+        #: The card was charged, but the goods were no longer there.
+        REFUNDED = "refunded"
 
-    wallet = models.ForeignKey(Wallet, models.CASCADE)
+    wallet = models.ForeignKey(Wallet, models.PROTECT)
     total = models.DecimalField(max_digits=15, decimal_places=2)
     by_card = models.BooleanField()
     state = models.CharField(max_length=10, choices=State, default=State.PENDING)
@@ -74,25 +116,31 @@ class Payment(models.Model):
         return f"Payment {self.pk} of {self.total}"
 
     @property
+    def reference(self) -> str:
+        """What the bank calls it."""
+        return f"payment:{self.pk}"
+
+    @property
     def fee(self) -> Decimal:
         """What the platform keeps: a tenth."""
         return Decimal(self.total / 10).quantize(CENT)
 
 
 class Order(models.Model):
-    """Some units of a product. They are in the cart until they have a payment."""
+    """Some units of a product, which are sold once their payment is paid."""
 
-    product = models.ForeignKey(Product, models.CASCADE)
-    wallet = models.ForeignKey(Wallet, models.CASCADE, null=True)
-    quantity = models.PositiveIntegerField(default=1)
-    #: Of one unit, as the shopper saw it.
+    product = models.ForeignKey(Product, models.SET_NULL, null=True)
+    #: The product's name and price at the time. The product may change, or be deleted.
+    name = models.CharField(max_length=100, default="")
     price = money(default=Decimal(0))
+    wallet = models.ForeignKey(Wallet, models.PROTECT, null=True)
+    quantity = models.PositiveIntegerField(default=1)
     placed = models.DateTimeField(auto_now_add=True)
-    reservation = models.OneToOneField(Reservation, models.PROTECT, null=True)
+    reservation = models.ForeignKey(Reservation, models.SET_NULL, null=True)
     payment = models.ForeignKey(Payment, models.CASCADE, "orders", null=True)
 
     def __str__(self) -> str:
-        return f"{self.quantity} \N{MULTIPLICATION SIGN} {self.product}"
+        return f"{self.quantity} \N{MULTIPLICATION SIGN} {self.name}"
 
     @property
     def total(self) -> Decimal:
@@ -116,6 +164,13 @@ class Voucher(VersionedMixin):
         self.clean()
         super().save(*args, **kwargs)
 
+    @transaction.atomic
+    def pay_into(self, wallet: Wallet) -> None:
+        """Raise ``ValueError``, and stay unused, if the wallet would overflow."""
+        self.redeemed = True
+        self.save()
+        wallet.deposit(self.value, note=f"Voucher {self}")
+
     def clean(self) -> None:
         self.code = self.spelled(self.code)
 
@@ -129,7 +184,7 @@ class Charge(models.Model):
     """What the pretend bank remembers. A real one has a database of its own."""
 
     reference = models.CharField(max_length=50, unique=True)
-    approved = models.BooleanField()
+    outcome = models.CharField(max_length=10, choices=Payment.State, default="paid")
 
     def __str__(self) -> str:
         return str(self.reference)

@@ -2,6 +2,7 @@ import hmac
 import json
 from datetime import timedelta
 from io import StringIO
+from unittest import mock
 from uuid import uuid4
 
 from django.conf import settings
@@ -12,7 +13,7 @@ from django.utils import timezone
 
 from django_distlock import testing
 from django_distlock.models import Reservation
-from shop.models import Charge, Order, Payment, Product, Voucher, Wallet
+from shop.models import Charge, Line, Payment, Product, Voucher, Wallet
 
 
 @override_settings(BANK_DELAY=0)
@@ -25,7 +26,7 @@ class ShopTestCase(TestCase):
 
     def assert_left(self, stock, balance):
         self.wallet.refresh_from_db()
-        found = Product.objects.get().stock, self.wallet.balance
+        found = Product.objects.get(name="Tea").stock, self.wallet.balance
         self.assertEqual(found, (stock, balance))
         call_command("distlock_audit", stdout=StringIO())
 
@@ -37,15 +38,24 @@ class ShopTestCase(TestCase):
 
 
 class CheckoutTests(ShopTestCase):
-    def add(self, quantity=1, price=4):
-        return self.send("/cart/", product=self.tea.pk, quantity=quantity, price=price)
+    def add(self, quantity=1, product=None):
+        return self.send("/cart/", product=(product or self.tea).pk, quantity=quantity)
 
-    def pay(self, method, orders=None):
-        orders = orders or self.client.get("/").context["payable"]
-        return self.send("/checkout/", orders=orders, method=method)
+    def set(self, quantity, product=None):
+        pk = (product or self.tea).pk
+        return self.send("/cart/quantity/", product=pk, quantity=quantity)
+
+    def seen(self):
+        return self.client.get("/").context["seen"]
+
+    def pay(self, method, seen=None):
+        return self.send("/checkout/", seen=seen or self.seen(), method=method)
+
+    def ask(self):
+        return self.send(f"/payments/{Payment.objects.earliest('pk').pk}/ask/")
 
     def test_a_payment_is_split_with_a_fee(self):
-        self.assertIn("keeping 2 \N{MULTIPLICATION SIGN} Tea", self.add(2))
+        self.add(2)
         self.assert_left(stock=3, balance=10)
         self.assertIn("paid 8.00", self.pay("wallet"))
         self.assert_left(stock=3, balance=2)
@@ -53,68 +63,135 @@ class CheckoutTests(ShopTestCase):
         self.assertEqual(shares, ["7.20", "0.80"])
         self.assertEqual(Reservation.objects.get().state, "confirmed")
 
+    def test_one_reservation_follows_every_edit(self):
+        pot = Product.objects.create(name="Pot", stock=1)
+        self.add()
+        self.add()
+        self.add(product=pot)
+        self.set(4)
+        self.assertIn("1 short of Tea", self.set(6))
+        self.assertEqual(Reservation.objects.get().amounts, {self.tea.pk: 4, pot.pk: 1})
+        self.set(0)
+        self.set(0, pot)
+        self.assertFalse(Line.objects.exists())
+        self.assert_left(stock=5, balance=10)
+        self.add()
+        self.assertEqual(Reservation.objects.get().amounts, {self.tea.pk: 1})
+
     def test_a_refused_payment_leaves_the_cart_as_it_was(self):
         self.add(3)
         self.assertIn("2.00 short", self.pay("wallet"))
+        self.assertContains(self.client.get("/"), '"wallet" selected')
         self.assertIn("declined", self.pay("declined"))
-        order = Order.objects.get(payment=None)
-        self.assertIsNotNone(order.reservation.expires)
-        self.send(f"/cart/{order.pk}/remove/")
+        self.assertEqual(Line.objects.get().quantity, 3)
+        self.assertIsNotNone(Reservation.objects.get(state="held").expires)
+        self.set(0)
         self.assert_left(stock=5, balance=10)
 
     def test_a_payment_with_no_answer_keeps_its_goods_until_the_bank_is_asked(self):
         for _ in range(2):
             self.add()
-            self.assertIn("did not answer", self.pay("silent"))
+            self.assertIn("not answered", self.pay("silent"))
         self.assertEqual(Reservation.objects.filter(expires=None).count(), 2)
         for _ in range(2):
-            said = self.send(f"/payments/{Payment.objects.earliest('pk').pk}/ask/")
-            self.assertIn("paid 4.00", said)
+            self.assertIn("paid 4.00", self.ask())
         Payment.objects.update(started=timezone.now() - timedelta(hours=1))
         call_command("nightly", stdout=StringIO())
         self.assertEqual(Wallet.of_the("bank").balance, -8)
         self.assert_left(stock=103, balance=10)
 
+    def test_a_charge_that_is_on_its_way_is_not_called_declined(self):
+        self.add()
+        with mock.patch("shop.bank.charge", side_effect=TimeoutError):
+            self.pay("good")
+        self.assertIn("not answered", self.ask())
+        self.add(2)
+        Payment.objects.update(started=timezone.now() - timedelta(hours=1))
+        call_command("nightly", stdout=StringIO())
+        self.assertIn("not charged", self.ask())
+        self.assertNotContains(self.client.get("/"), "was declined")
+        self.assert_left(stock=103, balance=10)  # Only her new cart is reserved.
+
+    def test_a_pending_payment_stays_in_sight(self):
+        self.add()
+        self.pay("silent")
+        self.add()
+        for _ in range(6):
+            self.pay("declined")
+        self.assertContains(self.client.get("/"), "Ask again")
+
     def test_goods_that_staff_cancel_during_a_payment_are_refunded(self):
         self.add()
         self.pay("silent")
         Reservation.objects.get().cancel()
-        self.send(f"/payments/{Payment.objects.get().pk}/ask/")
-        self.assertEqual(Payment.objects.get().state, "declined")
-        self.assertFalse(Charge.objects.get().approved)
+        for _ in range(2):
+            self.assertIn("refunded 4.00", self.ask())
+        self.assertNotContains(self.client.get("/"), "was declined")
+        self.assertEqual(Charge.objects.get().outcome, "refunded")
+        self.assertFalse(Line.objects.exists())
         self.assert_left(stock=5, balance=10)
 
-    def test_an_expired_cart_is_not_charged(self):
+    def test_an_expired_cart_is_paid_for_only_if_its_goods_are_still_there(self):
         self.add(5)
-        self.assertIn("sold out", self.add())
+        self.assertIn("no more of Tea", self.add())
         Reservation.objects.update(expires=timezone.now())
-        self.assertIn("Time ran out", self.pay("good", Order.objects.get().pk))
-        self.assertFalse(Charge.objects.exists())
         self.assertContains(self.client.get("/"), "5 left")
+        self.tea.take_stock(3)
+        self.assertIn("3 short of Tea", self.pay("good"))
+        self.assertFalse(Charge.objects.exists())
+        self.assertIn("updated", self.set(3))
+        self.set(2)
+        Reservation.objects.filter(state="held").update(expires=timezone.now())
+        self.assertIn("paid 8.00", self.pay("good"))
+        self.assertEqual(self.tea.available_stock(), 0)
 
-    def test_she_pays_only_the_prices_and_the_orders_that_she_saw(self):
+    def test_she_pays_only_the_prices_and_the_goods_that_she_saw(self):
         self.add()
-        seen = Order.objects.get().pk
+        seen = self.seen()
         Product.objects.update(price=5)
-        self.assertIn("price has changed", self.add())
-        self.add(price=5)
-        self.assertIn("paid 4.00", self.pay("wallet", seen))
-        self.assertIn("cart has changed", self.pay("wallet", seen))
-        self.assert_left(stock=3, balance=6)
+        self.assertIn("has changed", self.pay("wallet", seen))
+        seen = self.seen()
+        self.add()
+        self.assertIn("has changed", self.pay("wallet", seen))
+        self.set(1)
+        self.assertIn("paid 5.00", self.pay("wallet", seen))
+        self.assertIn("has changed", self.pay("wallet", seen))
+        self.assert_left(stock=4, balance=5)
 
     def test_a_cart_is_its_owners_alone(self):
         self.add()
-        order = Order.objects.get()
+        seen = self.seen()
         self.client.force_login(User.objects.create(username="bob"))
-        self.assertIn("cart has changed", self.pay("good", order.pk))
-        self.send(f"/cart/{order.pk}/remove/")
+        self.assertIn("has changed", self.pay("good", seen))
+        self.set(0)
         self.assert_left(stock=4, balance=10)
 
     def test_a_product_may_be_free(self):
         Product.objects.update(price=0)
-        self.add(price=0)
+        self.add()
         self.assertIn("paid 0.00", self.pay("wallet"))
         self.assert_left(stock=4, balance=10)
+
+    def test_a_product_can_be_deleted_from_under_a_cart_and_a_payment(self):
+        pot = Product.objects.create(name="Pot", stock=2)
+        self.add(product=pot)
+        self.pay("silent")
+        self.add(product=pot)
+        self.add()
+        User.objects.update(is_staff=True, is_superuser=True)
+        self.client.post(f"/admin/shop/product/{pot.pk}/delete/", {"post": "yes"})
+        self.assertContains(self.client.get("/"), "1 \N{MULTIPLICATION SIGN} Pot", 1)
+        self.assertIn("paid 4.00", self.pay("wallet"))
+        self.assertIn("paid 1.00", self.ask())
+
+    def test_signing_in_after_a_form_was_sent_leads_to_the_shop(self):
+        User.objects.create_user("bob", password="secret")
+        for url in "/cart/", "/cart/quantity/", "/checkout/", "/redeem/":
+            self.assertRedirects(self.client.get(url), "/")
+        self.client.logout()
+        login = self.client.post("/cart/").url
+        answer = self.client.post(login, {"username": "bob", "password": "secret"})
+        self.assertRedirects(answer, "/")
 
     def test_the_api_takes_the_stock_and_the_money_or_neither(self):
         statuses = [
@@ -129,27 +206,39 @@ class CheckoutTests(ShopTestCase):
         self.assertEqual(statuses, [409, 409, 400, 201, 201])
         self.assert_left(stock=4, balance=6)
 
-    def test_a_shopper_who_is_not_staff_can_sign_in(self):
-        User.objects.create_user("bob", password="secret")
-        self.client.logout()
-        login = self.client.get("/").url
-        self.client.post(login, {"username": "bob", "password": "secret"})
-        self.assertContains(self.client.get("/"), "Sign out bob")
-
 
 class MoneyTests(ShopTestCase):
-    def test_a_payment_is_credited_once_and_a_forgery_never(self):
-        body = json.dumps({"id": "evt_1", "wallet": self.wallet.pk, "amount": "5"})
+    def deliver(self, signature=None, **changes):
+        event = {"id": "evt_1", "wallet": self.wallet.pk, "amount": "5"} | changes
+        body = json.dumps(event)
         secret = settings.PAYMENT_WEBHOOK_SECRET.encode()
         signed = hmac.new(secret, body.encode(), "sha256").hexdigest()
-        statuses = [
-            self.client.post(
-                "/webhooks/payment/", body, "application/json", headers={"Signature": s}
-            ).status_code
-            for s in ("forged", signed, signed)
-        ]
-        self.assertEqual(statuses, [403, 204, 204])
+        headers = {"Signature": signature or signed}
+        url = "/webhooks/payment/"
+        return self.client.post(
+            url, body, "application/json", headers=headers
+        ).status_code
+
+    def test_a_payment_is_credited_once_and_a_forgery_never(self):
+        self.assertEqual(self.deliver("forged"), 403)
+        self.assertEqual([self.deliver(attempt=n) for n in (1, 2)], [204, 204])
+        self.assertEqual([self.deliver(amount=n) for n in ("6", "1e30")], [400, 400])
         self.assert_left(stock=5, balance=15)
+
+    def test_a_voucher_that_is_too_large_stays_unused(self):
+        Voucher.objects.create(code="GIFT", value="999999.99")
+        self.wallet.deposit("9999999999000")
+        self.assertIn("cannot hold", self.send("/redeem/", code="gift"))
+        self.assertFalse(Voucher.objects.get().redeemed)
+        self.assertIn("not valid", self.send("/redeem/", code="9" * 100_000))
+
+    def test_an_old_wallet_form_does_not_undo_a_new_limit(self):
+        User.objects.update(is_staff=True, is_superuser=True)
+        url = f"/admin/shop/wallet/{self.wallet.pk}/change/"
+        form = {"owner": self.wallet.owner_id, "balance": 10, "version": 1}
+        self.client.post(url, form | {"credit_limit": 50})
+        answer = self.client.post(url, form | {"credit_limit": 0})
+        self.assertContains(answer, "Someone else changed")
 
     def test_a_voucher_pays_once(self):
         Voucher.objects.create(code="gift", value=5)

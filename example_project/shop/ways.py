@@ -73,8 +73,8 @@ def with_a_reservation(pk: int) -> bool:
         reservation.cancel()  # The unit goes back, for whoever is next.
         return True
     with transaction.atomic():
-        reservation.confirm()
-        Order.objects.create(product_id=pk, reservation=reservation)
+        if reservation.confirm():
+            Order.objects.create(product_id=pk, reservation=reservation)
     return True
 
 

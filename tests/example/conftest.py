@@ -18,8 +18,12 @@ def shop_file(tmp_path_factory):
 
 @pytest.fixture
 def shop(shop_file, tmp_path):
-    """The environment of a shop with a database of its own."""
-    path = tmp_path / "db.sqlite3"
+    return copy_of(shop_file, tmp_path)
+
+
+def copy_of(shop_file, folder):
+    """Return the environment of a shop with a database of its own."""
+    path = folder / "db.sqlite3"
     path.write_bytes(shop_file.read_bytes())
     return {"SHOP_DATABASE": str(path), "PYTHONPATH": f"{ROOT}:{ROOT}/example_project"}
 

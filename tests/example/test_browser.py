@@ -1,16 +1,25 @@
-"""The shop as ``make serve`` runs it, in a real browser."""
+"""The shop as ``make serve`` runs it, in a real browser: shoppers, and then staff."""
 
 import re
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.example.conftest import manage
-from tests.support.browser import chromium, log_in
+from tests.example.conftest import copy_of, manage
+from tests.support.browser import (
+    accessibility_faults,
+    check_every_screen,
+    chromium,
+    each_screen,
+    log_in,
+)
 from tests.support.programs import await_port, python
 from tests.support.servers import HOST, free_port
 
 pytestmark = pytest.mark.slow
+
+PHONE = {"viewport": {"width": 320, "height": 640}, "color_scheme": "dark"}
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +35,101 @@ def serving(shop, *options):
         yield f"http://{HOST}:{await_port(server, port)}/"
 
 
-def shopper(browser, url, name="ann", **context):
-    page = browser.new_context(**context).new_page()
-    page.goto(url)
+class Site:
+    """One running shop, which goes back to its first state for each test."""
+
+    def __init__(self, env, url, browser):
+        self.env = env
+        self.url = url
+        self.database = sqlite3.connect(env["SHOP_DATABASE"], 20, isolation_level=None)
+        self.contexts = {}
+        self.cookies = {}
+        for name in "ann", "bob", "admin":  # Each keeps a cache of the static files.
+            self.contexts[name] = browser.new_context()
+            page = self.open(name)
+            sign_in(page, name)
+            self.cookies[name] = page.context.cookies()
+            page.close()
+
+    def open(self, name, path=""):
+        page = self.contexts[name].new_page()
+        page.goto(self.url + path)
+        return page
+
+    def close_pages(self):
+        for name, context in self.contexts.items():
+            for page in context.pages:
+                page.close()
+            context.clear_cookies()
+            context.add_cookies(self.cookies[name])
+
+    def edit(self, product):
+        pk = self.sql("SELECT id FROM shop_product WHERE name = ?", product)
+        return self.open("admin", f"admin/shop/product/{pk}/change/")
+
+    def sql(self, statement, *params):
+        rows = self.database.execute(statement, params).fetchall()
+        return rows[0][0] if rows else None
+
+    def stock(self, product):
+        return self.sql("SELECT stock FROM shop_product WHERE name = ?", product)
+
+    def expire_carts(self):
+        self.sql("UPDATE django_distlock_reservation SET expires = 0")
+        self.sql("UPDATE django_distlock_reservedamount SET expires = 0")
+
+
+@pytest.fixture(scope="module")
+def running(shop_file, tmp_path_factory, browser):
+    env = copy_of(shop_file, tmp_path_factory.mktemp("running"))
+    with serving(env, "--buyers", 0, "--settings", "tests.example.settings") as url:
+        site = Site(env, url, browser)
+        with closing(site.database):
+            yield site
+
+
+@pytest.fixture
+def site(running):
+    with closing(sqlite3.connect(":memory:")) as first_state:
+        running.database.backup(first_state)
+        yield running
+        running.close_pages()
+        first_state.backup(running.database)
+
+
+def press(page, button):
+    """Send a form, and return what the next page says."""
+    with page.expect_navigation():
+        page.click(button)
+    said = page.locator(".message, .messagelist, .errorlist").all_inner_texts()
+    return " ".join(said)
+
+
+def sign_in(page, name):
     page.fill("#id_username", name)
     page.fill("#id_password", name)
-    page.click("input[type=submit]")
-    page.wait_for_url(url)
-    return page
+    press(page, "input[type=submit]")
+
+
+def add(page, product, quantity=1):
+    page.fill(f"[aria-label='How many of {product}']", str(quantity))
+    return press(page, f"[aria-label='Add {product}']")
+
+
+def pay(page, method):
+    page.select_option("[name=method]", method)
+    return press(page, ".pay button")
+
+
+def save(page):
+    return press(page, "[name=_save]")
+
+
+def check_list(page):
+    """The admin lets a wide table scroll by itself, but the page must still fit."""
+    for screen in each_screen(page):
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert not accessibility_faults(page, "#changelist-form"), screen
 
 
 def click_twice(page, button):
@@ -48,78 +144,170 @@ def click_twice(page, button):
         page.locator(button).evaluate(twice)
     network.detach()
     assert sum(posts) == 2
-    return page.locator(".message").all_inner_texts()
+    return page.locator(".message, .messagelist li").all_inner_texts()
 
 
-def test_each_double_click_counts_once_and_says_so(shop, browser):
-    with serving(shop | {"SHOP_BANK_DELAY": "1"}, "--buyers", 0) as url:
-        page = shopper(browser, url)
-        page.fill("[name=code]", "welcome")
-        said = click_twice(page, "#wallet button")
-        assert set(said) == {"Redeemed. 100.00 is in your wallet."}
-        assert page.inner_text("#balance") == "100.00"
-        click_twice(page, ".product:has-text('Teapot') button")
-        assert page.locator("#cart .line").count() == 1
-        assert set(click_twice(page, ".pay button")) == {
-            "Thank you! You have paid 24.00."
-        }
-        assert page.locator("#payments .line").count() == 1
-        assert "99 left" in page.inner_text(".product:has-text('Teapot')")
-    manage(shop, "distlock_audit")
+def test_each_double_click_counts_once_and_says_so(site):
+    page = site.open("ann")
+    page.fill("[name=code]", "welcome")
+    said = click_twice(page, "#wallet button")
+    assert set(said) == {"Redeemed. 100.00 is in your wallet."}
+    assert page.inner_text("#balance") == "100.00"
+    click_twice(page, ".product:has-text('Teapot') button")
+    assert set(click_twice(page, ".pay button")) == {"Thank you! You have paid 24.00."}
+    assert page.locator("#payments .line").count() == 1
+    assert "99 left" in page.inner_text(".product:has-text('Teapot')")
+    manage(site.env, "distlock_audit")
 
 
-def test_the_countdown_on_a_phone_ends_and_frees_the_last_one(shop, browser):
-    phone = {"viewport": {"width": 320, "height": 640}, "color_scheme": "dark"}
-    guitar = ".product:has-text('guitar')"
-    with serving(shop, "--buyers", 0) as url:
-        ann, bob = shopper(browser, url, **phone), shopper(browser, url, "bob")
-        errors = []
-        ann.on("pageerror", errors.append)
-        ann.clock.install()
-        ann.click(f"{guitar} button")
-        ann.wait_for_selector("[role=timer]:text-matches('^[45]:..$')")
-        assert ann.evaluate("document.documentElement.scrollWidth") <= 320
-        assert ann.locator("#cart").bounding_box()["y"] < 320
-        background = ann.evaluate("getComputedStyle(document.body).backgroundColor")
-        assert max(map(int, re.findall(r"\d+", background))) < 50
-        bob.reload()
-        assert "Sold out" in bob.inner_text(guitar)
-        ann.clock.fast_forward("05:01")
-        manage(shop, "shell", "-c", "Reservation.objects.update(expires=0)")
-        bob.reload()
-        ann.wait_for_selector("text=No longer kept for you")
-        bob.click(f"{guitar} button")
-        bob.wait_for_selector("text=We are keeping")
-        ann.click(".pay button")
-        ann.wait_for_selector("text=You have not been charged")
-        assert not errors
+def test_a_cart_is_edited_and_keeps_its_way_of_paying(site):
+    page = site.open("ann")
+    add(page, "Teapot", 2)
+    add(page, "Signed guitar")
+    page.select_option("[name=method]", "wallet")
+    page.fill("[aria-label='How many of Teapot in your cart']", "5")
+    press(page, "[aria-label='Update Teapot']")
+    page.fill("[aria-label='How many of Signed guitar in your cart']", "2")
+    assert "no more of Signed guitar" in press(
+        page, "[aria-label='Update Signed guitar']"
+    )
+    check_every_screen(page)
+    press(page, "[aria-label='Remove Signed guitar']")
+    assert (site.stock("Teapot"), site.stock("Signed guitar")) == (95, 1)
+    assert "wallet is 120.00 short" in press(page, ".pay button")
+    assert page.input_value("[name=method]") == "wallet"
 
 
-def test_two_editors_and_a_sale(shop, browser):
-    def shell(script):
-        script = f"from shop.models import Product; rows = Product.objects; {script}"
-        return manage(shop, "shell", "-v0", "-c", script).strip()
+def test_the_countdown_on_a_phone_ends_and_frees_the_last_one(site, browser):
+    phone = browser.new_context(**PHONE)  # Its clock is changed for good.
+    phone.add_cookies(site.cookies["ann"])
+    ann = phone.new_page()
+    ann.goto(site.url)
+    bob = site.open("bob")
+    errors = []
+    ann.on("pageerror", errors.append)
+    ann.clock.install()
+    add(ann, "Signed guitar")
+    ann.wait_for_selector("[role=timer]:text-matches('^[45]:..$')")
+    assert ann.evaluate("document.documentElement.scrollWidth") <= 320
+    assert ann.locator("#cart").bounding_box()["y"] < 320
+    background = ann.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", background))) < 50
+    bob.reload()
+    assert "Sold out" in bob.inner_text(".product:has-text('guitar')")
+    ann.clock.fast_forward("05:01")
+    site.expire_carts()
+    bob.reload()
+    ann.wait_for_selector("text=No longer kept for you")
+    assert "updated" in add(bob, "Signed guitar")
+    assert "You have not been charged" in pay(ann, "good")
+    assert not errors
+    phone.close()
 
-    def product(action):
-        return shell(f"p = rows.get(name='Own'); {action}")
 
-    with serving(shop, "--buyers", 1) as site:
-        pk = shell("print(rows.create(name='Own', stock=5).pk)")
-        url = f"{site}admin/shop/product/{pk}/change/"
-        first, second = log_in(browser, url), log_in(browser, url)
-        product("p.take_stock()")
-        first.fill("#id_price", "7")
-        first.click("[name=_save]")
-        first.wait_for_selector(".messagelist .success")
-        second.fill("#id_price", "9")
-        second.click("[name=_save]")
-        assert "Price is now “7.00”" in second.inner_text(".errorlist")
-        assert second.input_value("#id_price") == "9"
-        assert product("print(p.price, p.stock)") == "7.00 4"
-        second.click("[name=_save]")
-        second.wait_for_selector(".messagelist .success")
-        second.click("tr:has-text('Own') >> text=Journal")
-        second.wait_for_selector("#result_list :text('Opening value')")
-        second.goto(f"{site}admin/django_distlock/lock/")
-        second.wait_for_selector(":text('checkout by buyer')")
-    assert product("print(p.price, p.stock)") == "9.00 4"
+def test_payments_are_shown_as_they_are(site):
+    ann = site.open("ann")
+    for product in "Signed guitar", "Teapot":
+        add(ann, product)
+        pay(ann, "silent")
+    staff = site.edit("Signed guitar")
+    staff.fill("#id_stock", "0")
+    assert "too little for the 1 reserved" in save(staff)
+    check_every_screen(staff, ".field-stock")
+    staff.get_by_label("Cancel the newest reservations").check()
+    assert "changed successfully" in save(staff)
+    assert "refunded 80.00" in press(ann, "#payments .line:has-text('guitar') button")
+    assert "declined" not in ann.inner_text("#payments")
+    add(ann, "Notebook")
+    assert "declined" in pay(ann, "declined")
+    site.sql("DELETE FROM shop_order WHERE name = 'Notebook'")
+    for _ in range(5):
+        site.sql(
+            "INSERT INTO shop_payment (wallet_id, total, by_card, state, started)"
+            " SELECT wallet_id, total, by_card, state, started FROM shop_payment"
+            " ORDER BY id DESC LIMIT 1"
+        )
+    ann.reload()
+    check_every_screen(ann, "#payments")
+    assert "paid 24.00" in press(ann, "text=Ask again")
+
+
+def test_signing_in_from_a_form_and_a_huge_voucher(site):
+    ann = site.open("ann")
+    ann.context.clear_cookies(name="sessionid")
+    add(ann, "Teapot")
+    check_every_screen(ann)
+    sign_in(ann, "ann")
+    assert ann.url == site.url
+    site.sql("UPDATE shop_wallet SET balance = 9999999999999")
+    ann.fill("[name=code]", "welcome")
+    assert "cannot hold that much" in press(ann, "#wallet button")
+
+
+def test_ten_units_are_received_in_one_save_while_the_product_sells(site):
+    staff, ann = site.edit("Teapot"), site.open("ann")
+    staff.get_by_label("Add or remove: Stock").fill("10")
+    add(ann, "Teapot", 3)
+    pay(ann, "good")
+    assert "already saved" in " ".join(click_twice(staff, "[name=_save]"))
+    assert site.stock("Teapot") == 107
+
+
+def test_two_editors_and_a_sale(site):
+    first, second, ann = site.edit("Teapot"), site.edit("Teapot"), site.open("ann")
+    add(ann, "Teapot")
+    pay(ann, "good")
+    add(ann, "Teapot", 4)
+    first.fill("#id_price", "7")
+    assert "changed successfully" in save(first)
+    second.fill("#id_price", "9")
+    said = save(second)
+    assert "Price is now “7.00”" in said
+    assert "Stock is now “99 on hand, 4 reserved, 95 available”" in said
+    assert second.input_value("#id_price") == "9"
+    assert second.input_value("#id_stock") == "99"
+    check_every_screen(second, "#product_form")
+    assert "changed successfully" in save(second)
+    assert site.stock("Teapot") == 95
+    site.expire_carts()
+    second.reload()
+    assert "99 on hand, 0 reserved, 99 available" in second.inner_text("#result_list")
+
+
+def test_staff_follow_the_records_and_delete_a_product(site):
+    ann = site.open("ann")
+    add(ann, "Teapot", 2)
+    pay(ann, "good")
+    add(ann, "Teapot")
+    staff = site.edit("Teapot")
+    staff.get_by_label("Add or remove: Stock").fill("-1")
+    save(staff)
+    check_list(staff)
+    press(staff, "tr:has-text('Teapot') >> text=Journal")
+    newest = staff.inner_text("#result_list tbody tr")
+    assert "Teapot" in newest
+    assert "Adjusted by admin" in newest
+    check_list(staff)
+    press(staff, "[data-filter-title=column] >> text=All")
+    staff.fill("#searchbar", "by admin")
+    press(staff, "#changelist-search [type=submit]")
+    assert staff.locator("#result_list tbody tr").count() == 1
+    staff.goto(f"{site.url}admin/shop/wallet/")
+    press(staff, "tr:has-text('ann') >> text=Reservations")
+    assert staff.locator(".field-what").all_inner_texts() == [
+        "1 of Teapot",
+        "2 of Teapot",
+    ]
+    check_list(staff)
+    staff = site.edit("Teapot")
+    press(staff, ".deletelink")
+    assert "deleted successfully" in press(staff, "#content [type=submit]")
+    ann.reload()
+    assert "Teapot" in ann.inner_text("#payments")
+    assert "Teapot" not in ann.inner_text("#cart")
+
+
+def test_the_buyers_show_on_the_dashboard(shop, browser):
+    with serving(shop, "--buyers", 1) as url:
+        page = log_in(browser, f"{url}admin/django_distlock/lock/")
+        page.wait_for_selector(":text('checkout by buyer')")

@@ -52,7 +52,8 @@ def accessibility_faults(page, within="html"):
 
     if not page.evaluate("'axe' in window"):
         page.evaluate(AXE_SCRIPT)
-    options = {"runOnly": WCAG, "resultTypes": ["violations"]}
+    # To preload, it would ask for each imported style sheet at the wrong address.
+    options = {"runOnly": WCAG, "resultTypes": ["violations"], "preload": False}
     violations = page.evaluate(
         "async (args) => (await axe.run(...args)).violations", [within, options]
     )

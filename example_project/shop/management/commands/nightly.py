@@ -5,7 +5,8 @@ from django.core.management import BaseCommand
 from django.utils import timezone
 
 from django_distlock import once
-from shop.checkout import ask_the_bank
+from shop import bank
+from shop.checkout import hear_from_the_bank
 from shop.models import Payment, Product
 
 DELIVERY = 100
@@ -27,7 +28,7 @@ class Command(BaseCommand):
             started__lt=timezone.now() - timedelta(minutes=5)
         )
         for payment in stale.filter(state=Payment.State.PENDING):
-            ask_the_bank(payment)
+            hear_from_the_bank(payment, bank.give_up(payment.reference))
         count = restock()
         self.stdout.write(
             "Already done." if count is None else f"Restocked {count} products."

@@ -81,6 +81,7 @@ class Command(BaseCommand):
                     self.stdout.write(f"{title:<30}{orders.count():>6}", ending="\r")
             results, sold = [run.result() for run in runs], orders.count()
         finally:
+            orders.delete()
             Product.objects.filter(pk=product.pk).delete()
         waits = sorted(seconds for tries, _ in results for seconds in tries)
         rate = sold / max(seconds for _, seconds in results)

@@ -21,3 +21,9 @@ for (const button of document.querySelectorAll("[data-busy]")) {
   button.form.addEventListener("submit", () => (button.textContent = button.dataset.busy));
   window.addEventListener("pageshow", () => (button.textContent = label));
 }
+
+// The server remembers how she last paid. This keeps a choice while she edits her cart.
+for (const select of document.querySelectorAll("select[name=method]")) {
+  select.value = sessionStorage.getItem("method") ?? select.value;
+  select.addEventListener("change", () => sessionStorage.setItem("method", select.value));
+}
