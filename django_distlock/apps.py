@@ -8,7 +8,7 @@ from django.apps import AppConfig, apps
 from django.utils.translation import gettext_lazy as _
 
 from django_distlock import operations
-from django_distlock.compat.caches import refuse_unsupported
+from django_distlock.compat.caches import exclude_our_tables, refuse_unsupported
 
 
 class DistlockConfig(AppConfig):
@@ -18,6 +18,7 @@ class DistlockConfig(AppConfig):
 
     def ready(self) -> None:
         refuse_unsupported()
+        exclude_our_tables()
         operations.install()
         # These need the models to be loaded.
         import_module("django_distlock.checks")

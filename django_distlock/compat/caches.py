@@ -57,6 +57,13 @@ def refuse_unsupported() -> None:
             raise _refusal(f"This release of {package}")
 
 
+def exclude_our_tables() -> None:
+    """Have cacheops' ``"*.*"`` leave them out: it would not hear of most changes."""
+    if apps.is_installed("cacheops"):
+        profiles = import_module("cacheops.conf").prepare_profiles()
+        profiles.setdefault("django_distlock.*", None)
+
+
 def _refusal(package: str) -> ImproperlyConfigured:
     return ImproperlyConfigured(
         f"{package} could answer a query from its cache while a lock is held, which"

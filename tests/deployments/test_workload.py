@@ -6,6 +6,8 @@ Every deployment runs on one store. With ``--full`` each runs on all that apply.
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,22 +137,24 @@ def test_under_a_tracer(deploy, workload, tracer, tmp_path):
     workload(deploy("gunicorn", beside=tracer, warm_up=True))
     traced = map(json.loads, (tmp_path / "traced").read_text().splitlines())
     writes = {sql for sql in traced if 'UPDATE "app_tally"' in sql}
-    assert writes
+    assert {sql.split()[0] for sql in writes} == {"UPDATE"}
 
 
 @pytest.mark.parametrize(
     ("cache", "store"),
-    cases(STORES[:5], {"cacheops": [], "cachalot": []}),
+    cases(STORES[:5], {"cacheops": ["redis"], "cachalot": ["postgresql"]}),
     indirect=["store"],
 )
 def test_beside_an_orm_cache(deploy, workload, cache):
     call = deploy("gunicorn", beside=cache, warm_up=True)
     workload(call)
-    for add in ADDS:
-        assert call("is_cached")
-        Tally.objects.update(value=1000)  # The cache does not hear of this.
-        call(add)
-        assert Tally.objects.get().value == 1001, add
+    assert call("stale_reads") == ["before any block", "after the blocks"]
+    assert call("retried_save") == 11
+    assert call("counted") == [[10, 0, 10], [7, 3, 6], [5, 5, 6], [4, 0, 10]]
+    assert call("repeated") == ["task", "daily", "view"]
+    assert call("listed_states") == ["running", "succeeded"]
+    # As with update(), cacheops does not hear of the change to the project's own row.
+    assert call("stale_after_counting") == ["the row"] * (cache == "cacheops")
 
 
 @pytest.mark.parametrize(
@@ -160,6 +164,30 @@ def test_beside_an_orm_cache(deploy, workload, cache):
 )
 def test_beside_django_read_only(deploy, workload, package):
     call = deploy("gunicorn", beside=package, warm_up=True)
-    assert call("write_while_read_only") == 2
+    assert call("write_while_read_only") == 4
     assert Tally.objects.get().value == 0
     workload(call)
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize(
+    ("prelude", "named"),
+    [
+        ("sys.modules['caching.base'] = sys", "django-cache-machine"),
+        ("del cacheops.transaction.TransactionState.is_dirty", "django-cacheops"),
+    ],
+)
+def test_a_cache_that_cannot_step_aside_is_refused_at_start_up(
+    store, run, prelude, named
+):
+    script = f"""
+import sys, django, django.conf
+django.conf.settings.configure(INSTALLED_APPS=["django_distlock", "cacheops"])
+import cacheops.transaction
+{prelude}
+django.setup()
+"""
+    program = run([sys.executable, "-c", script], {}, stderr=subprocess.PIPE)
+    error = program.communicate(timeout=60)[1].splitlines()[-1]
+    assert "ImproperlyConfigured" in error
+    assert f"{named} could answer" in error

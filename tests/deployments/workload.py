@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from asgiref.sync import async_to_sync
-from django.db import connection, transaction
+from django.db import transaction
 from django.http import JsonResponse
-from django.test.utils import CaptureQueriesContext
 from django.urls import path
 
 from django_distlock import atomic_lock, lock, no_overlap
 from tests.app.models import Item, Tally
+from tests.deployments import cached
 
 FOLDER = Path(os.environ["TEST_FOLDER"])
 
@@ -95,34 +95,29 @@ def job():
     return "ran"
 
 
-def is_cached():
-    """Return whether an ORM cache answers a read outside any block."""
-    Tally.objects.get()
-    with CaptureQueriesContext(connection) as queries:
-        Tally.objects.get()
-    return not queries
-
-
 def write_while_read_only():
+    """Return how many blocks could read, and then had their write refused."""
     import django_read_only
 
     refusals = 0
     django_read_only.disable_writes()
     try:
         for block in lock, atomic_lock:
-            try:
+            for read_first in False, True:
                 with block("tally"):
-                    Tally.objects.update(value=-1)
-            except django_read_only.DjangoReadOnlyError:
-                refusals += 1
+                    assert not read_first or Tally.objects.exists()
+                    try:
+                        Tally.objects.update(value=-1)
+                    except django_read_only.DjangoReadOnlyError:
+                        refusals += 1
     finally:
         django_read_only.enable_writes()
     return refusals
 
 
 def perform(name):
-    """Call one of the functions above. An error comes back as text, for the test."""
-    function = globals()[name]
+    """Call a function of this module, or of ``cached``. An error comes back as text."""
+    function = globals().get(name) or getattr(cached, name)
     if name == "add_in_a_task":
         function = async_to_sync(function)  # Under ASGI, on the server's own loop.
     try:
