@@ -11,14 +11,14 @@ from tests.support.stores.databases import sql
 
 def _files():
     folder = RecordFiles(connection.settings_dict["NAME"]).folder
-    return list(folder.glob("*/*"))
+    return list(folder.glob("*"))
 
 
 def holders():
     """Return whose records are left, once those of ended blocks have been erased."""
     eraser.flush()
     if connection.vendor == "sqlite":
-        return [path.name for path in _files()]
+        return [path.suffix[1:] for path in _files()]
     return [holder for (holder,) in sql("SELECT holder FROM django_distlock_fence")]
 
 
@@ -30,7 +30,7 @@ def overtake():
     """Put a later holder's record in the place of each."""
     if connection.vendor == "sqlite":
         for path in _files():
-            path.replace(path.with_name("successor"))
+            path.replace(path.with_suffix(".successor"))
     else:
         sql("UPDATE django_distlock_fence SET holder = 'successor'")
 
@@ -48,6 +48,6 @@ def leave_old_record():
     if connection.vendor == "sqlite":
         files = RecordFiles(connection.settings_dict["NAME"])
         files.add({(1, "killed")})
-        os.utime(files.folder / "1" / "killed", (0, 0))
+        os.utime(files.folder / "1.killed", (0, 0))
     else:
         sql("INSERT INTO django_distlock_fence (id, holder, since) VALUES (1, 'x', 0)")

@@ -1,7 +1,7 @@
 """The fence on SQLite: the database's one write lock, for all names, and small files.
 
 A row would need the write lock, and so a block that only reads would get in the way of
-writers. A record is therefore an empty file, ``<database>.fence/<key>/<holder>``.
+writers. A record is therefore an empty file, ``<database>.fence/<key>.<holder>``.
 
 Each block or transaction makes its file and then looks for others, so of two that come
 at once, at least one sees the other. Only who has the write lock deletes another's.
@@ -60,47 +60,51 @@ class RecordFiles:
 
     def add(self, records: Records) -> None:
         try:
-            for key, holder in records:
-                self._add(f"{self.folder}/{key}", holder)
+            for record in records:
+                self._add(self._path(record))
         except OSError as error:
             raise NoRecords from error
 
-    def _add(self, folder: str, holder: str) -> None:
-        for _ in range(100):  # A holder that is leaving may remove the name's folder.
-            with suppress(FileNotFoundError):
-                self._make_folder(folder)
-                Path(folder, holder).touch()
-                return
-            self._make_folder(str(self.folder))
-        raise NoRecords
+    def _path(self, record: tuple[int, str]) -> str:
+        key, holder = record
+        return f"{self.folder}/{key}.{holder}"
 
-    def _make_folder(self, path: str) -> None:
+    def _add(self, path: str) -> None:
+        try:
+            os.close(os.open(path, os.O_CREAT, 0o644))
+        except FileNotFoundError:
+            self._make_folder()
+            os.close(os.open(path, os.O_CREAT, 0o644))
+
+    def _make_folder(self) -> None:
         """Let whoever may write to the database's folder write to this one too."""
         with suppress(FileExistsError):
-            os.mkdir(path)
+            self.folder.mkdir()
             parent = self.folder.parent.stat()
-            os.chmod(path, parent.st_mode & 0o2777)
+            self.folder.chmod(parent.st_mode & 0o2777)
             with suppress(PermissionError, AttributeError):  # Only root can, on Unix.
-                os.chown(path, parent.st_uid, parent.st_gid)
+                os.chown(self.folder, parent.st_uid, parent.st_gid)
 
     def read(self, keys: Iterable[int]) -> Records:
+        wanted = set(map(str, keys))
         found: Records = set()
-        for key in keys:
-            with suppress(FileNotFoundError):
-                found.update((key, name) for name in os.listdir(f"{self.folder}/{key}"))
+        with suppress(FileNotFoundError):
+            for name in os.listdir(self.folder):
+                key, _, holder = name.partition(".")
+                if key in wanted:
+                    found.add((int(key), holder))
         return found
 
     def remove(self, records: Records) -> None:
-        for key, holder in records:
-            with suppress(OSError):  # It has gone already, or the folder has others.
-                os.unlink(f"{self.folder}/{key}/{holder}")
-                os.rmdir(f"{self.folder}/{key}")
+        for record in records:
+            with suppress(OSError):  # It has gone, or this user may only read.
+                os.unlink(self._path(record))
 
     def purge(self) -> None:
-        for path in self.folder.glob("*/*"):
+        for path in self.folder.glob("*"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > RECORD_LIFE:
-                    self.remove({(int(path.parent.name), path.name)})
+                    path.unlink()
 
 
 def delete_files(database: object) -> None:
