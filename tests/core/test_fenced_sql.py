@@ -11,6 +11,7 @@ from django.db import IntegrityError, connection, connections, router, transacti
 from django.test.utils import CaptureQueriesContext
 
 from django_distlock import LockLost, atomic_lock, lock
+from django_distlock.db import raw
 from django_distlock.db.fences import base
 from django_distlock.db.fences import eraser as erasing
 from django_distlock.db.fences.eraser import eraser
@@ -362,3 +363,26 @@ def test_no_statement_of_ours_comes_before_found_rows():
         cursor.execute("SELECT SQL_CALC_FOUND_ROWS id FROM app_tally LIMIT 2")
         cursor.execute("SELECT FOUND_ROWS()")
         assert cursor.fetchone() == (5,)
+
+
+@pytest.mark.stores("redis", "redis+mysql")
+def test_a_busy_process_erases_in_the_background_and_keeps_no_connection(
+    database, monkeypatch
+):
+    def sessions():
+        view = {"postgresql": "pg_stat_activity WHERE backend_type = 'client backend'"}
+        view = view.get(database, "information_schema.processlist")
+        return raw.run_raw(connection, f"SELECT count(*) FROM {view}")[0]
+
+    def stored():
+        return raw.run_raw(connection, "SELECT count(*) FROM django_distlock_fence")[0]
+
+    monkeypatch.setattr(erasing, "ERASED_AT_ONCE", 0)
+    before = sessions()
+    with monkeypatch.context() as patch:
+        patch.setattr(erasing, "DELAY", 60)
+        for number in range(30):
+            lock(f"name:{number % 10}")(Tally.objects.count)()
+        assert stored() == 10
+    eventually(lambda: stored() == 0)
+    eventually(lambda: sessions() <= before)

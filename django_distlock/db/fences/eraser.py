@@ -1,21 +1,20 @@
 """Deletes the records of blocks that have ended, off their callers' path.
 
 A record that is left protects nothing and harms nothing, as the next holder evicts it.
-So a process collects them, and a thread deletes those that no later block has replaced.
+So a busy process collects them, and a thread deletes those that no later block has
+replaced. It connects for each batch, so that it never ties up a connection.
 """
 
 from __future__ import annotations
 
 import atexit
-import itertools
+import math
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import Error
-from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.db.fences import fence_for
 from django_distlock.db.fences.base import Fence, FenceRecord, NoRecords, Records, Route
@@ -24,12 +23,12 @@ from django_distlock.utils.background import UpkeepThread, in_background
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import at_fork, is_uwsgi_master
 
-#: So many of a process's first blocks erase by themselves, where their connection is
-#: free. A command or a forked job then needs no thread, and leaves nothing behind.
-ERASED_AT_ONCE = 20
 #: Seconds for which a record is left in place.
 DELAY = 1.0
-#: Seconds after which a record that cannot be deleted is left to the purge.
+#: After a pause that long, so many blocks erase their own records. A command, a forked
+#: job or a quiet site then needs no thread, and leaves nothing behind.
+ERASED_AT_ONCE = 20
+#: Seconds after which a record that stays locked is left to the purge.
 GIVE_UP_AFTER = 600
 PURGE_EVERY = 3600
 #: Seconds that an exit waits for the database.
@@ -39,45 +38,43 @@ EXIT_TIME = 2.0
 class Pending(NamedTuple):
     sent: float
     holder: str
-    due: float
+    ended: float
 
 
 class Eraser:
     def __init__(self) -> None:
-        #: Kept from the collector, whose finalizers would talk on a parent's sockets.
-        self._inherited: list[object] = []
-        self._connections: dict[Route, BaseDatabaseWrapper] = {}
         self.reset()
 
     def reset(self) -> None:
-        self._inherited += self._connections.values()
-        self._connections = {}
         #: By database and key. A later record has replaced the earlier ones.
-        self._pending: dict[tuple[Route, int], Pending] = {}
+        self._pending: dict[Route, dict[int, Pending]] = {}
         self._next_purge: dict[Route, float] = {}
-        self._blocks = itertools.count()
+        self._last_block = -math.inf
+        self._blocks_in_a_row = 0
         self._erasing = threading.RLock()
-        self._thread = UpkeepThread(
-            "distlock-eraser", DELAY / 2, self._tick, self._rest
-        )
+        self._thread = UpkeepThread("distlock-eraser", DELAY, self._tick)
 
     def erase(self, record: FenceRecord, fence: Fence, *, is_free: bool) -> None:
         """``is_free`` says that this thread could use the connection in autocommit."""
-        is_early = next(self._blocks) < ERASED_AT_ONCE
-        if not fence.erases_by_sql or (is_free and is_early):
+        now = monotonic()
+        if now - self._last_block > DELAY:
+            self._blocks_in_a_row = 0
+        self._last_block = now
+        self._blocks_in_a_row += 1
+        is_quiet = self._blocks_in_a_row <= ERASED_AT_ONCE
+        if not fence.erases_by_sql or (is_free and is_quiet):
             # The block's work is committed, and an error would suggest otherwise.
             with suppress(Error, NoRecords, SynchronousOnlyOperation):
                 if not self._erase(fence, record.as_stored):
                     return
-        pending = Pending(record.sent, record.holder, monotonic() + DELAY)
+
+        own = Pending(record.sent, record.holder, now)
+        pending = self._pending.setdefault(record.route, {})
         for key in record.names:
-            other = self._pending.get((record.route, key), pending)
-            self._pending[record.route, key] = max(pending, other)
-        if is_uwsgi_master():  # No thread or connection may stay there.
-            self._erase_all()
-            return
-        self._thread.used = True
-        if not self._thread.running:
+            pending[key] = max(own, pending.get(key, own))
+        if is_uwsgi_master():  # No thread may stay there.
+            self._erase_older(now)
+        else:
             with suppress(RuntimeError):  # No thread can start while Python exits.
                 self._thread.start()
 
@@ -89,59 +86,50 @@ class Eraser:
         return left
 
     def flush(self) -> None:
-        """Erase all that is pending, and close the connections that it took."""
-        if self._pending or self._connections:
+        """Erase all that is pending, or else leave it to the purge."""
+        if self._has_work():
             try:
-                erasing = in_background(self._erase_all)  # The database may not answer.
+                # On a thread, as the database may not answer.
+                erasing = in_background(self._erase_older, math.inf)
             except RuntimeError:  # No thread can start while Python exits.
-                self._erase_all()
+                self._erase_older(math.inf)
             else:
                 with suppress(Exception):
                     erasing.result(EXIT_TIME)
+            self._pending.clear()
 
-    def _erase_all(self) -> None:
-        self._erase_where(lambda pending: True)
-        self._pending.clear()
-        self._rest()
+    def _has_work(self) -> bool:
+        return any(self._pending.copy().values())
 
     def _tick(self) -> bool:
-        now = monotonic()
-        self._erase_where(lambda pending: pending.due <= now)
-        return bool(self._pending)
+        self._erase_older(monotonic() - DELAY)
+        return self._has_work()
 
-    def _erase_where(self, is_due: Callable[[Pending], bool]) -> None:
+    def _erase_older(self, latest: float) -> None:
+        """Erase the records of the blocks that had ended by a certain time."""
         with self._erasing:
-            due: dict[Route, list[tuple[int, Pending]]] = {}
-            for (route, key), pending in self._pending.copy().items():
-                if is_due(pending):
-                    due.setdefault(route, []).append((key, pending))
-            for route, entries in due.items():
-                for batch in batches(entries):
-                    self._erase_batch(route, dict(batch))
+            for route, pending in self._pending.copy().items():
+                due = {k: p for k, p in pending.copy().items() if p.ended <= latest}
+                left = self._erase_on(route, due)
+                for key, each in due.items():
+                    is_hopeless = monotonic() > each.ended + GIVE_UP_AFTER
+                    is_done = is_hopeless or (key, each.holder) not in left
+                    if is_done and pending.get(key) is each:
+                        del pending[key]
 
-    def _erase_batch(self, route: Route, batch: dict[int, Pending]) -> None:
-        records = {(key, pending.holder) for key, pending in batch.items()}
+    def _erase_on(self, route: Route, due: dict[int, Pending]) -> Records:
+        """Return the records that were locked, and are worth another try."""
+        left: Records = set()
+        if not due:
+            return left
         try:
-            if route not in self._connections:
-                self._connections[route] = route.connect()
-                self._connections[route].inc_thread_sharing()
-            left = self._erase(fence_for(self._connections[route]), records)
+            with closing(route.connect()) as connection:
+                fence = fence_for(connection)
+                for batch in batches([(key, due[key].holder) for key in due]):
+                    left |= self._erase(fence, set(batch))
         except Exception as error:  # noqa: BLE001 (the purge gets them in a day)
             logger.debug("Some fence records were not erased. %s", error)
-            self._rest()
-            left = set()
-        for key, pending in batch.items():
-            is_hopeless = monotonic() > pending.due + GIVE_UP_AFTER
-            is_done = is_hopeless or (key, pending.holder) not in left
-            if is_done and self._pending.get((route, key)) is pending:
-                self._pending.pop((route, key), None)
-
-    def _rest(self) -> None:
-        with self._erasing:
-            while self._connections:
-                _, connection = self._connections.popitem()
-                with suppress(Error):
-                    connection.close()
+        return left
 
 
 eraser = Eraser()

@@ -9,6 +9,7 @@ is a reason why ``eraser`` leaves the last record of a busy name in place.
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 from contextlib import closing
@@ -28,6 +29,7 @@ from django_distlock.db.fences.base import (
     numbers,
 )
 from django_distlock.db.raw import NOW, in_pipeline, run_raw
+from django_distlock.utils.clock import monotonic
 from django_distlock.utils.keys import number
 
 PROBE = f"""
@@ -42,8 +44,10 @@ PROBE = f"""
     ARRAY(SELECT quote_ident(unnest(current_schemas(false)))),
     (SELECT reset_val FROM pg_settings WHERE name = 'search_path'),
     quote_ident(current_user), version(), current_setting('server_version_num')::int,
-    current_setting('default_transaction_isolation')
+    current_setting('default_transaction_isolation'), pg_is_in_recovery()
 """
+#: Seconds for which a standby is not asked whether it has been promoted.
+STANDBY_FOR = 1.0
 #: Pgpool sends this to a standby if it would send the caller's reads there.
 WHICH_SERVER = "SELECT current_setting('in_hot_standby', true)"
 
@@ -56,6 +60,8 @@ class RecordTable:
     watch_client: str
     #: Whether a statement in autocommit runs under READ COMMITTED.
     reads_committed: bool
+    #: When, by ``monotonic()``, the server is to be asked again.
+    expires: float
 
     @property
     def exists(self) -> bool:
@@ -153,17 +159,20 @@ post_migrate.connect(lambda **kwargs: _found.clear(), weak=False)
 
 
 def find(connection: BaseDatabaseWrapper, route: Route) -> RecordTable:
-    if table := _found.get(route):
+    table = _found.get(route)
+    if table and monotonic() < table.expires:
         return table
-    schemas, current, configured, user, version, release, level = run_raw(
-        connection, PROBE
-    )
+    answer = run_raw(connection, PROBE)
+    schemas, current, configured, user, version, release, level, is_standby = answer
     name = _choose(schemas, _schemas_of(configured, user), current)
-    table = RecordTable(
-        name, watch_client_sql(version, release), level == "read committed"
-    )
-    if table.exists:
-        _found[route] = table
+    expires = 0.0  # A missing table may be made at any moment.
+    if name:
+        expires = math.inf
+    elif is_standby:
+        expires = monotonic() + STANDBY_FOR
+    watch_client = watch_client_sql(version, release)
+    table = RecordTable(name, watch_client, level == "read committed", expires)
+    _found[route] = table
     return table
 
 
