@@ -49,6 +49,7 @@ def lock_view(
     templates = more if callable(name) else (name, *more)
     pattern = lock(*templates or ["callable"], **options)
     personal = callable(name) or any("request" in placeholders(t) for t in templates)
+    transactions.watch_requests()
 
     def lock_for(call: ViewCall) -> lock:
         values = call.kwargs | {"request": call.request}
@@ -190,6 +191,7 @@ def idempotent(
         backend=backend,
         using=using,
     )
+    transactions.watch_requests()
     steps = functools.partial(respond, policy)
     marks: dict[str, object] = {}
     if not key:  # Generators of API schemas read this, to describe the header.

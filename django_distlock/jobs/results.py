@@ -155,42 +155,36 @@ class Writes:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        watch_statements(_write_watcher)
-        before = _watchers.set((*_watchers.get(), self))
+        watch_statements(_watcher)
+        before = _keyed_work.set((*_keyed_work.get(), self))
         try:
             yield
         finally:
-            _watchers.reset(before)
-
-
-_watchers: ContextVar[tuple[Writes, ...]] = ContextVar("distlock_writes", default=())
+            _keyed_work.reset(before)
 
 
 class _WriteWatcher:
     """Tells the keyed work around the running code of each statement that may write."""
 
     def before(self, statement: Statement) -> None:
-        watchers = self._concerned(statement)
-        if watchers and statement.may_write():
+        if self._is_keyed_write(statement):
             # Keyed work that is nested in other keyed work answers for its own writes.
-            alias = statement.connection.alias
-            if alias != watchers[-1].using:
-                watchers[-1].before_other(alias)
+            innermost = _keyed_work.get()[-1]
+            if statement.connection.alias != innermost.using:
+                innermost.before_other(statement.connection.alias)
 
     def after(self, statement: Statement) -> None:
-        watchers = self._concerned(statement)
-        if watchers and statement.may_have_written():
-            for watcher in watchers:
-                watcher.note_change(statement.connection)
+        if self._is_keyed_write(statement) and statement.may_have_written():
+            for writes in _keyed_work.get():
+                writes.note_change(statement.connection)
 
-    def _concerned(self, statement: Statement) -> tuple[Writes, ...]:
-        watchers = _watchers.get()
-        alias = statement.connection.alias
-        if not watchers or alias not in connections:
-            return ()
-        if connections[alias] is not statement.connection:
-            return ()  # It is a lock store's own.
-        return watchers
+    def _is_keyed_write(self, statement: Statement) -> bool:
+        if not _keyed_work.get():
+            return False
+        # A lock store has connections of its own.
+        is_projects = statement.connection in connections.all(initialized_only=True)
+        return is_projects and statement.may_write()
 
 
-_write_watcher = _WriteWatcher()
+_keyed_work: ContextVar[tuple[Writes, ...]] = ContextVar("distlock_writes", default=())
+_watcher = _WriteWatcher()

@@ -16,6 +16,7 @@ from typing import Any
 
 from django.core.signals import request_started
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import Atomic, get_connection
 
 from django_distlock.compat.connections import must_roll_back
@@ -26,16 +27,15 @@ from django_distlock.exceptions import StaleSnapshot
 from django_distlock.locks.hooks import watch_statements
 from django_distlock.views.calls import ViewCall
 
-#: The ``atomic()`` blocks in which SQL has left a change, a lock or a setting.
-_changed: weakref.WeakSet[Atomic] = weakref.WeakSet()
-
 
 def blocks_around(call: ViewCall) -> list[Atomic]:
     """Return the request's blocks that could be ended.
 
     That leaves out one with another block inside it, or with a lock that lives in it.
     """
-    blocks = [] if call.mode.is_async else request_transactions(call.http)
+    if call.mode.is_async:
+        return []
+    blocks = request_transactions(call.http)
     return [b for b in blocks if not _current(b).backend_state]
 
 
@@ -52,12 +52,9 @@ def may_end_further_in(call: ViewCall, blocks: Sequence[Atomic]) -> bool:
 def has_only_read(block: Atomic) -> bool:
     """Return whether a commit of the block would be the same as a rollback."""
     connection = get_connection(block.using)
-    return (
-        transaction_of(connection).watched
-        and block not in _changed
-        and not connection.run_on_commit
-        and not must_roll_back(connection)
-    )
+    watch_statements(_watcher)
+    changed = _watcher.may_have_changed(block, connection)
+    return not (changed or connection.run_on_commit or must_roll_back(connection))
 
 
 @contextmanager
@@ -102,24 +99,44 @@ def _restart(blocks: Sequence[Atomic]) -> bool:
 
 
 class _ChangeWatcher:
+    """Knows the ``atomic()`` blocks in which SQL has left a change, lock or setting."""
+
+    def __init__(self) -> None:
+        self._changed: weakref.WeakSet[Atomic] = weakref.WeakSet()
+        self._followed: weakref.WeakSet[BaseDatabaseWrapper] = weakref.WeakSet()
+
+    def may_have_changed(self, block: Atomic, connection: BaseDatabaseWrapper) -> bool:
+        if connection not in self._followed:
+            self._followed.add(connection)
+            current = transaction_of(connection)
+            if current.used or not current.watched:  # SQL may have run unseen.
+                self._changed.update(connection.atomic_blocks)
+        return block in self._changed
+
     def before(self, statement: Statement) -> None:
-        blocks = statement.connection.atomic_blocks
-        if blocks and blocks[-1] not in _changed and statement.traits.leaves_traces:
-            _changed.update(blocks)
+        connection = statement.connection
+        blocks = connection.atomic_blocks
+        if not blocks:
+            self._followed.add(connection)
+            return
+        is_known = self.may_have_changed(blocks[-1], connection)
+        if not is_known and statement.traits.leaves_traces:
+            self._changed.update(blocks)
 
     def after(self, statement: Statement) -> None:
         pass
 
 
-_change_watcher = _ChangeWatcher()
+_watcher = _ChangeWatcher()
 
 
-def _watch_connections(**kwargs: Any) -> None:
-    """Have connections note what the requests' transactions do."""
+def watch_requests() -> None:
+    """From now on, note what each request's transactions do, if it has any."""
+    request_started.connect(_watch_if_atomic)  # A test may change the setting.
+    # A process imports its views during its first request, after that signal.
+    _watch_if_atomic()
+
+
+def _watch_if_atomic(**kwargs: Any) -> None:
     if any(database["ATOMIC_REQUESTS"] for database in connections.settings.values()):
-        watch_statements(_change_watcher)
-
-
-request_started.connect(_watch_connections)
-# A process imports its views during its first request, after that signal.
-_watch_connections()
+        watch_statements(_watcher)

@@ -12,13 +12,14 @@ from django.db import connection, transaction
 from django.http import Http404, HttpResponse
 from django.template import engines
 from django.template.response import TemplateResponse
-from django.test import Client
+from django.test import Client, override_settings
+from django.urls import path
 from django.utils.deprecation import MiddlewareMixin
 from django.views import View
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
-from django_distlock import StaleSnapshot, testing
+from django_distlock import StaleSnapshot, lock, testing
 from django_distlock.decorators import idempotent, lock_view
 from tests.app.models import Tally
 from tests.core.test_cursor_methods import copy_in
@@ -188,6 +189,34 @@ def test_a_copy_before_the_decorator_is_not_committed_early(store, database, ser
     repeatable_read(store)
     serve(view)
     assert Client().post("/").status_code == 404
+    assert not Tally.objects.exists()
+
+
+@pytest.mark.stores("postgresql")
+@pytest.mark.slow
+@pytest.mark.parametrize("has_locked", [False, True])
+def test_nor_is_a_write_from_before_any_view_was_decorated(
+    store, database, spawn, has_locked
+):
+    def first_request():
+        from django_distlock.locks import hooks
+
+        def view(request):
+            assert not hooks._watchers
+            Tally.objects.create()
+            with suppress(StaleSnapshot):
+                lock_view("a")(lambda request: HttpResponse())(request)
+            raise Http404
+
+        if has_locked:
+            with lock("b"):
+                pass
+        urls = type("URLs", (), {"urlpatterns": [path("", view)]})
+        with override_settings(ROOT_URLCONF=urls, ALLOWED_HOSTS=["*"]):
+            return Client().post("/").status_code
+
+    repeatable_read(store)
+    assert spawn(first_request).result() == 404
     assert not Tally.objects.exists()
 
 

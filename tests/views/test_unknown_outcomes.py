@@ -19,6 +19,7 @@ from tests.app.models import Entry, Item, Tally
 from tests.core.test_cursor_methods import copy_in, on_psycopg3
 from tests.support.locks import in_thread
 from tests.support.servers import eventually
+from tests.support.sites import alias
 from tests.support.stores.databases import sql
 from tests.views.test_idempotent import counted, request
 from tests.views.test_request_state import repeatable_read
@@ -276,3 +277,41 @@ def test_a_write_that_cannot_be_followed_is_refused(other_database):
     with pytest.raises(ImproperlyConfigured, match="using='other'"):
         exactly_once("a")(lambda: connections["other"].cursor().executescript(script))()
     assert not other_database.exists()
+
+
+READS = [
+    "SELECT count(*) FROM app_entry",
+    "select (select count(*) from app_entry) /* not an UPDATE */",
+    "WITH ids AS (SELECT id FROM app_entry) SELECT count(*) FROM ids",
+    "SELECT abs(count(*)) FROM app_entry WHERE id <> '; DELETE FROM app_entry'",
+]
+
+
+def on_other(sql):
+    with connections["other"].cursor() as cursor:
+        cursor.execute(sql)
+        return cursor.fetchone()[0]
+
+
+@pytest.mark.parametrize("sql", READS)
+def test_raw_sql_that_only_reads_works_on_another_database(database, sql):
+    def view(request):
+        return HttpResponse(on_other(sql), status=statuses.pop(0))
+
+    statuses = [500, 200]
+    with alias("other"):
+        assert exactly_once("a")(lambda: on_other(sql))() == 0
+        # After a write there, the failure would have left the outcome unknown.
+        guarded = idempotent(scope="test")(view)
+        assert [guarded(request()).status_code for _ in "12"] == [500, 200]
+
+
+@pytest.mark.stores("postgresql")
+def test_a_select_that_writes_on_another_database_is_refused(database):
+    connection.cursor().execute(
+        "CREATE OR REPLACE FUNCTION add_tally() RETURNS int LANGUAGE sql"
+        " AS 'INSERT INTO app_tally (value) VALUES (1) RETURNING 1'"
+    )
+    with alias("other"), pytest.raises(ImproperlyConfigured, match="using='other'"):
+        exactly_once("a")(lambda: on_other("SELECT add_tally()"))()
+    assert not Tally.objects.exists()
