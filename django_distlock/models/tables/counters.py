@@ -49,6 +49,11 @@ RENAMED = "renamed to "
 class ExactTextField(AnyField):
     """Indexed text in which case and spaces matter, as on MySQL they usually do not."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Without it, Django warns that a unique column may be too long for MySQL.
+        kwargs.setdefault("max_length", MAX_TEXT)
+        super().__init__(*args, **kwargs)
+
     def db_type(self, connection: BaseDatabaseWrapper) -> str:
         if connection.vendor == "mysql":
             return f"varchar({MAX_TEXT}) CHARACTER SET utf8mb4 {_exactly(connection)}"
