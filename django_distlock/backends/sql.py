@@ -13,7 +13,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -48,24 +47,8 @@ LOAD_INTERVAL = 1.0
 LINGER = 45.0
 #: Seconds for which ``instead_of_listings()`` may hold transactions back.
 LONGEST_REPLACEMENT = 0.2
-
-
-@dataclass(frozen=True)
-class Dialect:
-    #: Ends an INSERT, for a row whose ``id`` exists: set column ``{0}`` to ``{1}``.
-    upsert: str
-    greatest: str
-    #: The code of the error for a table that does not exist.
-    no_table: object
-
-
-DIALECTS = {
-    "postgresql": Dialect(
-        "ON CONFLICT (id) DO UPDATE SET {0} = {1}", "GREATEST", "42P01"
-    ),
-    "mysql": Dialect("ON DUPLICATE KEY UPDATE {0} = {1}", "GREATEST", 1146),
-    "sqlite": Dialect("ON CONFLICT (id) DO UPDATE SET {0} = {1}", "MAX", object()),
-}
+#: PostgreSQL's and MySQL's codes for a table that does not exist.
+NO_TABLE = {"42P01", 1146}
 
 
 def database_of(config: BackendConfig) -> BaseDatabaseWrapper:
@@ -122,16 +105,17 @@ class LockDatabase:
         backend.location = f"{self.vendor} database {backend.database!r}"
         #: The server's own name for the database, once we have connected to MySQL.
         self.name: str | None = None
-        self.dialect = DIALECTS[self.vendor]
-        #: SQL for the server's clock in microseconds, and for a lease from now.
+        #: SQL for the server's clock in microseconds, for a lease from now, and for
+        #: whether a row's lease has run out.
         self.now = NOW[self.vendor]
         self.expiry = f"{self.now} + {round(config.lease * 1e6)}"
+        self.has_expired = f"expires < {self.now}"
         #: Tells this KEY_PREFIX's rows from others' in the same table.
         self.scope = digest(config.key_prefix, "", b"scope").hex()
         self.pool: Pool[SideConnection] = Pool(self._connect_in_turn, pool_size)
-        #: The share of the server's connections that were in use at ``measured``.
+        #: The share of the server's connections that are in use.
         self.load = 0.0
-        self.measured = -math.inf
+        self._measured = -math.inf
         #: Until when ``instead_of_listings()`` keeps the pool from connecting.
         self.replaced_until = 0.0
         #: One item for each ``keep_connection()`` block that is running.
@@ -142,8 +126,9 @@ class LockDatabase:
     def connect(self, io_timeout: float) -> ServerConnection:
         connection = open_connection(self.wrapper, io_timeout)
         self.name = connection.database
+        self._measured = -math.inf  # This connection has added to the load.
         try:
-            self.measure(connection, io_timeout)
+            self.refresh_load(connection, io_timeout)
         except BaseException:
             connection.close()
             raise
@@ -154,12 +139,14 @@ class LockDatabase:
             time.sleep(0.002)
         return self.connect(io_timeout)
 
-    def measure(self, connection: SideConnection, io_timeout: float) -> None:
-        self.load = connection.measure_load(io_timeout)
-        self.measured = monotonic()
+    def refresh_load(self, connection: SideConnection, io_timeout: float) -> None:
+        """Ask how full the server is, unless that was asked a moment ago."""
+        if monotonic() - self._measured > LOAD_INTERVAL:
+            self.load = connection.measure_load(io_timeout)
+            self._measured = monotonic()
 
-    def load_is_stale(self) -> bool:
-        return monotonic() - self.measured > LOAD_INTERVAL
+    def is_nearly_full(self) -> bool:
+        return self.load > NEARLY_FULL
 
     def transact(self, *statements: str, io_timeout: float | None = None) -> Rows:
         """Run one transaction; see ``SideConnection.transact()``."""
@@ -174,7 +161,7 @@ class LockDatabase:
 
     def _close_idle_if_full(self) -> None:
         """If the server is nearly full, close the connections that nobody is using."""
-        if self.load > NEARLY_FULL and not self._kept_by:
+        if self.is_nearly_full() and not self._kept_by:
             self.pool.close_idle()
 
     @contextmanager
@@ -191,13 +178,12 @@ class LockDatabase:
     def _transact(
         self, connection: SideConnection, statements: Sequence[str], io_timeout: float
     ) -> Rows:
-        if self.load_is_stale():
-            self.measure(connection, io_timeout)
+        self.refresh_load(connection, io_timeout)
         return connection.transact(statements, io_timeout)
 
     def failure(self, error: OSError) -> Exception:
         """Return the error that users get for a side connection's."""
-        if getattr(error, "code", None) != self.dialect.no_table:
+        if getattr(error, "code", None) not in NO_TABLE:
             return self.backend.unavailable(error)
         return self.backend.config.error(
             "the app's tables are missing. Run:"
@@ -210,9 +196,16 @@ class LockDatabase:
         Never falling behind the clock keeps them rising if the table is emptied.
         """
         rows = ", ".join(f"({n}, {self.now})" for n in sorted(set(counters)))
-        higher = f"{self.dialect.greatest}({COUNTERS}.value + 1, {self.now})"
-        upsert = self.dialect.upsert.format("value", higher)
-        return f"INSERT INTO {COUNTERS} (id, value) VALUES {rows} {upsert}"
+        greatest = "MAX" if self.vendor == "sqlite" else "GREATEST"
+        higher = f"{greatest}({COUNTERS}.value + 1, {self.now})"
+        insert = f"INSERT INTO {COUNTERS} (id, value) VALUES {rows}"
+        return self.upsert(insert, f"value = {higher}")
+
+    def upsert(self, insert: str, assignment: str) -> str:
+        """Have an INSERT make an assignment instead, in a row whose id exists."""
+        if self.vendor == "mysql":
+            return f"{insert} ON DUPLICATE KEY UPDATE {assignment}"
+        return f"{insert} ON CONFLICT (id) DO UPDATE SET {assignment}"
 
     def close_later(self, close_idle: Callable[[], None]) -> None:
         """Call back in a while, so that a quiet site need not reconnect often."""
@@ -223,14 +216,15 @@ class LockDatabase:
 
         if self._linger is None:
             timer = threading.Timer(LINGER, fire)
-            timer.name, timer.daemon = "distlock-linger", True
+            timer.name = "distlock-linger"
+            timer.daemon = True
             start_thread(timer)
             self._linger = timer
 
     def close(self) -> None:
-        timer, self._linger = self._linger, None
-        if timer:
+        if timer := self._linger:
             timer.cancel()
+        self._linger = None
         self.pool.close_idle()
 
 
@@ -273,7 +267,7 @@ class WaitQueues:
         with self._mutex:
             if claim.name in self.waiters:
                 self.waiters[claim.name][claim.id] = claim
-            else:
+            else:  # Never empty, or a finalizer's leave() could drop it.
                 self.waiters[claim.name] = OrderedDict({claim.id: claim})
 
     def leave(self, claim: Claim[Any]) -> None:

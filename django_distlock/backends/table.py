@@ -23,13 +23,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.claims import Claim, count_granted, read_note
-from django_distlock.backends.sql import (
-    COUNTERS,
-    NEARLY_FULL,
-    LockDatabase,
-    WaitQueues,
-    quoted,
-)
+from django_distlock.backends.sql import COUNTERS, LockDatabase, WaitQueues, quoted
 from django_distlock.conf import BackendConfig
 from django_distlock.db.connections import Rows, SideConnection, StatementError
 from django_distlock.db.raw import in_memory, lock_file
@@ -47,18 +41,20 @@ STRIPES = 8
 #: Rows that a waiter reads while its turn is not next, however long the queue is.
 WINDOW = 16
 #: The bounds of the gap between polls, in seconds.
-QUICKEST, SLOWEST = 0.001, 0.25
+QUICKEST = 0.001
+SLOWEST = 0.25
 #: The shortest gap on a server so full that each poll needs a new connection.
 RECONNECTING = 0.05
 #: With one for the history, a process then has at most three connections.
 POOL_SIZE = 2
+#: Claims that one transaction changes, so that each is quick and counts by itself.
+BATCH_SIZE = 500
 
 
 @dataclass(slots=True)
 class LeaseState:
     """A claim's ``state``, from just before its row is written."""
 
-    digest: str
     #: The ``wait_time`` that the row's note has.
     noted_wait: float | None = 0
 
@@ -68,17 +64,14 @@ LeaseClaim = Claim[LeaseState]
 
 class LeaseRow(NamedTuple):
     id: str
-    ticket: int
-    capacity: int
+    shared: bool
+    limit: int
     note: str
 
-    @property
-    def shared(self) -> bool:
-        return not self.capacity
 
-    @property
-    def limit(self) -> int:
-        return self.capacity
+def _stripe(key: str) -> int:
+    """Return the id of the counter row that a name's tickets are drawn from."""
+    return int(key[:2], 16) % STRIPES + 1
 
 
 def _front(claim: LeaseClaim) -> int:
@@ -121,7 +114,8 @@ class SQLiteConnection(SideConnection):
     def transact(self, statements: Sequence[str], io_timeout: float) -> Rows:
         """The last statement runs just after the others' transaction."""
         # SQLite's own wait sleeps for up to 100 ms at a time, and blocks gevent.
-        deadline, gaps = monotonic() + io_timeout, backoff(0.0001, 0.005)
+        deadline = monotonic() + io_timeout
+        gaps = backoff(0.0001, 0.005)
         *writes, last = statements
         while True:
             try:
@@ -177,23 +171,25 @@ class TableBackend(BaseBackend[LeaseState]):
 
     def take(self, claims: Sequence[LeaseClaim]) -> None:
         keys = [self._digest(claim.name) for claim in claims]
-        stripes, rows = [], []
+        rows = []
         for claim, key in zip(claims, keys, strict=True):
-            claim.state = LeaseState(key)
-            stripes.append(int(key[:2], 16) % STRIPES + 1)
+            claim.state = LeaseState()
+            ticket = f"(SELECT value FROM {COUNTERS} WHERE id = {_stripe(key)})"
+            capacity = 0 if claim.shared else claim.limit
             rows.append(
-                f"('{claim.id}', '{self.db.scope}', '{key}',"
-                f" (SELECT value FROM {COUNTERS} WHERE id = {stripes[-1]}),"
-                f" {0 if claim.shared else claim.limit}, {self.db.expiry},"
-                f" '{claim.note().hex()}')"
+                f"('{claim.id}', '{self.db.scope}', '{key}', {ticket}, {capacity},"
+                f" {self.db.expiry}, '{claim.note().hex()}')"
             )
+        insert = (
+            f"INSERT INTO {LEASES} (id, scope, digest, ticket, capacity, expires, note)"
+            f" VALUES {', '.join(rows)}"
+        )
         sent = monotonic()
         queues = self._queues(
             f"digest IN ({quoted(keys)})",
-            self.db.count_up(stripes),
-            f"INSERT INTO {LEASES} (id, scope, digest, ticket, capacity, expires, note)"
-            f" VALUES {', '.join(rows)}"
-            f" {self.db.dialect.upsert.format('expires', self.db.expiry)}",
+            self.db.count_up([_stripe(key) for key in keys]),
+            # The rows are there already if the answer to a first try was lost.
+            self.db.upsert(insert, f"expires = {self.db.expiry}"),
             window=_front(claims[0]) if len(claims) == 1 else None,
             io_timeout=self.io_timeout_for(claims[0]),
         )
@@ -215,7 +211,10 @@ class TableBackend(BaseBackend[LeaseState]):
             claim.state = None
 
     def wait(self, claim: LeaseClaim) -> Iterator[Pause]:
-        key, head, moved, ahead = self._digest(claim.name), None, monotonic(), 1
+        key = self._digest(claim.name)
+        turns_ahead = 1
+        first_row = None
+        last_move = monotonic()
         try:
             self.waiting.join(claim)
             while claim.waiting:
@@ -223,20 +222,23 @@ class TableBackend(BaseBackend[LeaseState]):
                     yield claim.pause()  # The first waiter polls for all of them.
                     continue
                 # Poll soon if our turn is near, and ever more rarely if nothing moves.
-                quickest = RECONNECTING if self.db.load > NEARLY_FULL else QUICKEST
-                gap = max(quickest * ahead, (monotonic() - moved) / 10)
+                quickest = RECONNECTING if self.db.is_nearly_full() else QUICKEST
+                gap = max(quickest * turns_ahead, (monotonic() - last_move) / 10)
                 yield claim.pause(min(gap, SLOWEST))
-                window = _front(claim) if ahead == 1 else max(_front(claim), WINDOW)
+                window = _front(claim)
+                if turns_ahead > 1:
+                    window = max(window, WINDOW)
                 queue = self._queues(
                     f"digest = '{key}'",
                     window=window,
                     io_timeout=self.io_timeout_for(claim),
                 )[key]
-                ahead = self._serve(claim.name, queue) or min(window, WINDOW)
+                turns_ahead = self._serve(claim.name, queue) or min(window, WINDOW)
                 if len(queue) < window and all(row.id != claim.id for row in queue):
                     claim.lose()
-                if queue[:1] != head:
-                    head, moved = queue[:1], monotonic()
+                if queue[:1] != first_row:
+                    first_row = queue[:1]
+                    last_move = monotonic()
         finally:
             self.waiting.leave(claim)
 
@@ -268,43 +270,42 @@ class TableBackend(BaseBackend[LeaseState]):
 
         A ``window`` reads just one queue's front, as far as its first waiter at least.
         """
-        now = self.db.now
+        note_column = "note" if notes else "''"
         read = (
-            f"SELECT digest, CASE WHEN expires < {now} THEN 1 ELSE 0 END,"
-            f" id, ticket, capacity, {'note' if notes else 'id'}"
+            f"SELECT {self.db.has_expired}, digest, id, capacity, {note_column}"
             f" FROM {LEASES} WHERE {where} ORDER BY ticket"
-            f"{f' LIMIT {window}' if window else ''}"
         )
+        if window:
+            read += f" LIMIT {window}"
         rows = self.db.transact(*first, read, io_timeout=io_timeout)
-        if any(int(row[1]) for row in rows):
+        if any(int(expired) for expired, *_ in rows):
             # Deleting, unlike ignoring, cannot race with a late renewal.
             rows = self.db.transact(self._purge(), read, io_timeout=io_timeout)
         queues = defaultdict(list)
-        for key, _, row_id, ticket, capacity, note in rows:
-            queues[key].append(LeaseRow(row_id, int(ticket), int(capacity), note))
+        for _, key, row_id, capacity, note in rows:
+            limit = int(capacity)
+            queues[key].append(LeaseRow(row_id, limit == 0, limit, note))
         if window and any(count_granted(queue) == window for queue in queues.values()):
             return self._queues(where, window=8 * window, io_timeout=io_timeout)
         return queues
 
     def _purge(self) -> str:
-        return f"DELETE FROM {LEASES} WHERE expires < {self.db.now}"
+        return f"DELETE FROM {LEASES} WHERE {self.db.has_expired}"
 
     def renew(self, claims: Sequence[LeaseClaim]) -> None:
-        for batch in batches(claims, 500):  # Each is quick, and counts by itself.
-            self._renew(batch)
-
-    def _renew(self, claims: Sequence[LeaseClaim]) -> None:
-        sent, mine = monotonic(), f"id IN ({quoted(claim.id for claim in claims)})"
-        rows = self.db.transact(
-            f"UPDATE {LEASES} SET expires = {self.db.expiry} WHERE {mine}",
-            f"SELECT id FROM {LEASES} WHERE {mine}",
-        )
-        present = {row[0] for row in rows}
-        for claim in claims:
-            if claim.id in present:
-                claim.confirm(sent, self.lease)
-            else:
-                claim.lose()
+        for batch in batches(claims, BATCH_SIZE):
+            ids = quoted(claim.id for claim in batch)
+            sent = monotonic()
+            rows = self.db.transact(
+                f"UPDATE {LEASES} SET expires = {self.db.expiry} WHERE id IN ({ids})",
+                f"SELECT id FROM {LEASES} WHERE id IN ({ids})",
+            )
+            present = {row_id for (row_id,) in rows}
+            for claim in batch:
+                if claim.id in present:
+                    claim.confirm(sent, self.lease)
+                else:
+                    claim.lose()
 
     def release(self, claims: Sequence[LeaseClaim]) -> Sequence[LeaseClaim]:
         try:
@@ -350,7 +351,7 @@ class TableBackend(BaseBackend[LeaseState]):
             for claim in claims
             if claim.state and claim.state.noted_wait != claim.wait_time
         }
-        for batch in batches(list(due), 500):
+        for batch in batches(list(due), BATCH_SIZE):
             waits = [claim.wait_time for claim in batch]  # They may change meanwhile.
             notes = " ".join(f"WHEN '{c.id}' THEN '{c.note().hex()}'" for c in batch)
             self.db.transact(

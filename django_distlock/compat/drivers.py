@@ -27,62 +27,64 @@ def start_thread(thread: threading.Thread) -> None:
     _thread.start_new_thread(thread.start, ())
 
 
-class Connector:
-    """Has Django open one connection, on a thread of its own.
+def connect(
+    template: BaseDatabaseWrapper, options: dict[str, Any], seconds: float
+) -> Any:
+    """Return a new connection of the driver's, or raise its error or ``TimeoutError``.
 
-    Django's ``connect()`` has no overall timeout, and refuses to run in an event
-    loop. On that thread, receivers' SQL is also outside the caller's lock blocks.
+    Django opens it on a thread of its own, since its ``connect()`` has no overall
+    timeout and refuses to run in an event loop. There, the SQL of receivers is also
+    outside the caller's lock blocks.
     """
+    outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    abandoned = False
 
-    def __init__(self, template: BaseDatabaseWrapper, options: dict[str, Any]) -> None:
-        self._template = template
-        self._options = options
-        self._outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._abandoned = False
-
-    def connect(self, seconds: float) -> Any:
-        """Return the driver's connection, or raise its error or ``TimeoutError``."""
-        thread = threading.Thread(
-            target=self._run, name="distlock-connect", daemon=True
-        )
+    def run() -> None:
         try:
-            start_thread(thread)
-            outcome = self._outcome.get(timeout=min(seconds, threading.TIMEOUT_MAX))
-        except BaseException as error:
-            self._abandoned = True
-            self._discard()
-            if isinstance(error, queue.Empty):
-                raise TimeoutError("no answer in time") from None
-            raise
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def _run(self) -> None:
-        template, before = self._template, connections.all(initialized_only=True)
-        own = {"OPTIONS": self._options, "AUTOCOMMIT": True}
-        wrapper: Any = type(template)(template.settings_dict | own, template.alias)
-        # pytest-django replaces this method to refuse tests that asked for no database.
-        # Such tests may still take locks.
-        wrapper.ensure_connection = lambda: None
-        try:
-            wrapper.connect()
-            self._outcome.put(wrapper.connection)
+            outcomes.put(_connect(template, options))
         except Exception as error:  # noqa: BLE001 (the caller raises it)
-            self._outcome.put(error)
-            if wrapper.connection is not None:
-                wrapper.connection.close()
-        if self._abandoned:
-            self._discard()
+            outcomes.put(error)
+        if abandoned:
+            discard()
+
+    def discard() -> None:
+        with suppress(queue.Empty):
+            if not isinstance(late := outcomes.get_nowait(), Exception):
+                late.close()
+
+    try:
+        start_thread(threading.Thread(target=run, name="distlock-connect", daemon=True))
+        outcome = outcomes.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+    except BaseException as error:
+        abandoned = True
+        discard()
+        if isinstance(error, queue.Empty):
+            raise TimeoutError("no answer in time") from None
+        raise
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _connect(template: BaseDatabaseWrapper, options: dict[str, Any]) -> Any:
+    before = connections.all(initialized_only=True)
+    settings = template.settings_dict | {"OPTIONS": options, "AUTOCOMMIT": True}
+    wrapper: Any = type(template)(settings, template.alias)
+    # pytest-django replaces this method to refuse tests that asked for no database.
+    # Such tests may still take locks.
+    wrapper.ensure_connection = lambda: None
+    try:
+        wrapper.connect()
+    except Exception:
+        if wrapper.connection is not None:
+            wrapper.connection.close()
+        raise
+    finally:
         # A connection_created receiver may have opened this thread's own.
         for other in connections.all(initialized_only=True):
             if other not in before:
                 other.close()
-
-    def _discard(self) -> None:
-        with suppress(queue.Empty):
-            if not isinstance(outcome := self._outcome.get_nowait(), Exception):
-                outcome.close()
+    return wrapper.connection
 
 
 def psycopg2_factory(

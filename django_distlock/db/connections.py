@@ -81,9 +81,9 @@ class ServerConnection(SideConnection):
         """Connect as Django would for ``template``, but with these ``OPTIONS``."""
         self.driver: Any = template.Database  # type: ignore[attr-defined]
         self.alias = template.alias
-        connector = drivers.Connector(template, options)
+        seconds = max(seconds, MIN_CONNECT_TIMEOUT)
         try:
-            self.raw = connector.connect(max(seconds, MIN_CONNECT_TIMEOUT))
+            self.raw = drivers.connect(template, options, seconds)
         except (self.driver.Error, Error) as error:
             raise StatementError(error) from error
 
@@ -288,6 +288,7 @@ class MySQLConnection(ServerConnection):
 
     #: Seconds for a read or write that stalls midway, inside the driver.
     STALL_TIMEOUT = 5
+    DEADLOCK = 1213
     FOUND_ROWS = 2
     MULTI_STATEMENTS = 1 << 16
     #: The limits that protect people at a prompt would refuse or cut our statements.
@@ -327,8 +328,16 @@ class MySQLConnection(ServerConnection):
     def transact(self, statements: Sequence[str], io_timeout: float) -> Rows:
         begin = f"SET TRANSACTION ISOLATION LEVEL {self.isolation}; BEGIN"
         sql = ";".join(["SELECT @@read_only", begin, *statements, "COMMIT"])
-        self.send(sql, io_timeout)
-        results = self.results(io_timeout)
+        deadline = monotonic() + io_timeout
+        while True:
+            try:
+                self.send(sql, io_timeout)
+                results = self.results(io_timeout)
+                break
+            except StatementError as error:
+                # Gap locks, or a write on another Galera node, have rolled it back.
+                if error.code != self.DEADLOCK or monotonic() > deadline:
+                    raise
         # The server itself lets a privileged user write despite read_only.
         refuse_read_only(results[0][0][0])
         return results[-2]

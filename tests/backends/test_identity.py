@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, connections
+from django.test import override_settings
 
 from django_distlock import LockTimeout, atomic_lock, held_locks, lock
 from django_distlock.locks import get_backend
@@ -66,6 +67,25 @@ def test_two_projects_in_one_database_each_use_their_own_tables(store):
             assert rows(project) == 1
             assert project == "one" or rows(other) == 0
         eventually(lambda: rows(project) == 0)  # noqa: B023
+
+
+@pytest.mark.stores("postgresql", "mysql", "table-postgresql", "table-mysql", "sqlite")
+def test_two_aliases_of_one_database_share_their_locks(store, monkeypatch, tmp_path):
+    twin = connections.settings["default"] | {"HOST": "localhost"}
+    if store.name == "sqlite":
+        (tmp_path / "link").symlink_to(twin["NAME"])
+        twin["NAME"] = tmp_path / "link"
+    elif store.name.endswith("mysql"):  # To its client, "localhost" means a socket.
+        twin["HOST"] = str(store.server.folder / "socket")
+    monkeypatch.setitem(connections.settings, "twin", twin)
+    entry = store.entry(KEY_PREFIX=store.prefix)
+    with override_settings(
+        DISTLOCK={"default": entry, "twin": entry | {"LOCATION": "twin"}}
+    ):
+        with atomic_lock("a"):
+            assert not is_free("a", backend="twin")
+        with lock("a", backend="twin").acquire():
+            assert not is_free("a")
 
 
 @pytest.mark.stores("mysql")

@@ -12,6 +12,7 @@ from django_distlock.backends.postgresql import transaction as own_transaction
 from tests.app.models import Tally
 from tests.backends.test_own_transaction import advisory_locks, later_lock
 from tests.support.locks import in_thread, is_free
+from tests.support.released import released
 from tests.support.servers import eventually
 from tests.support.stores.databases import sql
 
@@ -135,6 +136,43 @@ def test_a_reader_does_not_pass_a_writer_whose_statement_ends(spawn, form):
         reader = spawn(take_turn, True)
         assert not reader.has_result(0.6)
     assert writer.result() < reader.result()
+
+
+RELEASED_WAITER = """
+    from django_distlock import atomic_lock, lock
+
+    say()
+    for form in lock, atomic_lock:
+        with form("a", timeout=60):
+            say()
+        say()
+"""
+
+
+@direct
+@pytest.mark.slow
+def test_waiters_of_the_last_release_and_of_this_one_exclude_each_other(spawn):
+    def wait(form):
+        wait_briefly()
+        with form("a", timeout=60):
+            yield
+        yield
+
+    with released(RELEASED_WAITER, "866c116") as old:
+        old.result()
+        for form in atomic_lock, lock:
+            with lock("a").acquire():
+                old.resume()
+                eventually(queued)
+                new = spawn(wait, form)
+                eventually(lambda: len(queued()) == 2)
+            old.result()
+            await_next_statement()
+            assert not new.has_result()
+            old.step()
+            new.result()
+            assert not is_free("a")
+            new.step()
 
 
 @direct

@@ -15,12 +15,12 @@ wait for "any slot", so a semaphore's waiters queue on a gate, the key below slo
 
 from __future__ import annotations
 
-import random
 import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
+from random import SystemRandom
 
 from django_distlock.backends.base import BaseBackend
 from django_distlock.backends.sessions.notices import Notices
@@ -142,7 +142,7 @@ class SessionBackend(BaseBackend[Placement]):
                 if stale and not first.granted:
                     return False
                 raise
-            if self.db.load > NEARLY_FULL:
+            if self.db.is_nearly_full():
                 session.end_if_empty()
             return asked
 
@@ -196,7 +196,7 @@ class SessionBackend(BaseBackend[Placement]):
                 has_room = self.db.load <= NEARLY_FULL + (FULL - NEARLY_FULL) * age
                 if has_room and (yield from self._wait_on_server(claim)):
                     continue
-                yield claim.pause(next(gaps) * random.uniform(0.5, 1))
+                yield claim.pause(next(gaps) * SystemRandom().uniform(0.5, 1))
                 if claim.loss is None:
                     self._take([claim])
         finally:
@@ -272,7 +272,7 @@ class SessionBackend(BaseBackend[Placement]):
             if session.state is SessionState.ENDED:
                 raise StatementError(CONNECTION_ENDED)
             session.deferred += claims
-        elif self.db.load > NEARLY_FULL:
+        elif self.db.is_nearly_full():
             session.end_if_empty()
 
     def _on_sessions(
@@ -283,11 +283,10 @@ class SessionBackend(BaseBackend[Placement]):
         """Act on each session's holders, and return those whose session has ended."""
         groups: dict[SideSession, list[SessionClaim]] = {}
         for claim in claims:
-            if (
-                (place := claim.state)
-                and claim in place.session.locks.get(place.key, ())
-                and isinstance(place.session, SideSession)
-            ):
+            place = claim.state
+            if not (place and isinstance(place.session, SideSession)):
+                continue
+            if claim in place.session.locks.get(place.key, ()):
                 groups.setdefault(place.session, []).append(claim)
         gone = []
         failure = None
@@ -330,14 +329,13 @@ class SessionBackend(BaseBackend[Placement]):
         """Clear up after a call that was cut short, and give back what is idle."""
 
         def tidy(_: None, io_timeout: float) -> None:
-            if self.db.load_is_stale():
-                self.db.measure(session.connection, io_timeout)
+            self.db.refresh_load(session.connection, io_timeout)
             session.end_transaction(io_timeout)
 
         # An answer that is late already must not hold up others' renewals.
         unsure = session.state is SessionState.UNSURE
         session.call(tidy, None, 0.1 if unsure else self.io_timeout, queue_for=0)
-        if self.db.load > NEARLY_FULL:
+        if self.db.is_nearly_full():
             session.end_if_empty()
 
     def records(self, name: str | None = None) -> list[LockRecord]:

@@ -24,7 +24,10 @@ from django_distlock.utils.clock import monotonic
 
 NOTICES = "django_distlock_notice"
 #: Renewals share our thread, so it must be quick even if a pooler is full.
-IO_TIMEOUT, BATCH_SIZE = 0.5, 1000
+IO_TIMEOUT = 0.5
+BATCH_SIZE = 1000
+#: Seconds for which the table is left alone after a failure.
+RETRY_AFTER = 2.0
 #: Seconds between a holder's looks for a forced release.
 REQUEST_INTERVAL = 0.5
 #: The start of the id of a holder that has had no time yet to describe itself.
@@ -32,7 +35,7 @@ ANONYMOUS = "connection-"
 
 
 class Status(enum.IntEnum):
-    """The ``held`` column. Earlier releases read any value but 0 as ``HELD``."""
+    """The ``held`` column."""
 
     WAITING = 0
     HELD = 1
@@ -59,7 +62,9 @@ class Notices:
         self.server = server
         #: What this process's rows say, by claim id; ``None`` where that is unknown.
         self._written: dict[str, Progress | None] = {}
-        self._next_refresh = self._next_try = self._next_look = 0.0
+        self._next_refresh = 0.0
+        self._next_try = 0.0
+        self._next_look = 0.0
 
     def publish(self, claims: Sequence[SessionClaim]) -> None:
         """Make this process's rows describe just these claims."""
@@ -75,7 +80,8 @@ class Notices:
         gone = self._written.keys() - current.keys()
         if ids := [*gone, *(claim.id for claim in changed)]:
             statements.append(f"DELETE FROM {NOTICES} WHERE id IN ({quoted(ids)})")
-        if (refresh := now >= self._next_refresh) and current:
+        refresh = now >= self._next_refresh
+        if refresh and current:
             statements.append(
                 f"UPDATE {NOTICES} SET expires = {self.db.expiry}"
                 f" WHERE id IN ({quoted(current)})"
@@ -89,12 +95,13 @@ class Notices:
         if statements:
             # Should the answer be lost, these rows may exist, in an unknown state.
             self._written |= dict.fromkeys(claim.id for claim in changed)
-            self._next_try = now + 4 * IO_TIMEOUT
+            self._next_try = now + RETRY_AFTER
             self.db.transact(*statements, io_timeout=IO_TIMEOUT)
-            self._written, self._next_try = dict(current), 0.0
+            self._written = dict(current)
+            self._next_try = 0.0
         if refresh:
-            self._next_refresh = now + self.db.backend.lease / 3
-            self._read(f"expires < {self.db.now}", IO_TIMEOUT)  # To delete dead rows.
+            self._next_refresh = now + self.server.lease / 3
+            self._read(self.db.has_expired, IO_TIMEOUT)  # To delete dead rows.
 
     def _row(self, claim: SessionClaim, progress: Progress) -> str:
         key = self.server.key(claim.name)
@@ -122,11 +129,11 @@ class Notices:
     def release_requests(self, claims: Sequence[SessionClaim]) -> list[SessionClaim]:
         """Return the claims that someone has asked to have released."""
         now = monotonic()
-        if now < max(self._next_look, self._next_try) or not any(
-            row and row.status is Status.HELD for row in self._written.values()
-        ):
+        if now < max(self._next_look, self._next_try):
             return []
-        self._next_look = now + 4 * IO_TIMEOUT
+        if not any(row and row.status is Status.HELD for row in self._written.values()):
+            return []
+        self._next_look = now + RETRY_AFTER
         rows = self.db.transact(
             f"SELECT id FROM {NOTICES} WHERE held = {Status.RELEASE_REQUESTED:d}",
             io_timeout=IO_TIMEOUT,
@@ -140,12 +147,10 @@ class Notices:
 
         With ``described``, an anonymous holder counts even once it has a notice.
         """
-        any_holder = described and record.id.startswith(ANONYMOUS)
-        return any(
-            other.session == record.session
-            and (other.state == "held" if any_holder else other.id == record.id)
-            for other in self.records(record.name)
-        )
+        same = [r for r in self.records(record.name) if r.session == record.session]
+        if described and record.id.startswith(ANONYMOUS):
+            return any(other.state == "held" for other in same)
+        return any(other.id == record.id for other in same)
 
     def records(self, name: str | None) -> list[LockRecord]:
         if name is None:
@@ -159,8 +164,7 @@ class Notices:
     def _read(self, where: str, io_timeout: float | None = None) -> list[LockRecord]:
         """Return the rows that are still true, and delete those long untrue."""
         rows = self.db.transact(
-            f"SELECT id, note, slot, session, held,"
-            f" CASE WHEN expires < {self.db.now} THEN 1 ELSE 0 END"
+            f"SELECT id, note, slot, session, held, {self.db.has_expired}"
             f" FROM {NOTICES} WHERE {where}",
             io_timeout=io_timeout,
         )
@@ -168,14 +172,17 @@ class Notices:
             return []
         owners = self.server.owners(list({int(row[2]) for row in rows}))
         alive = self.server.live_connections() | {0}
-        records, dead, now = [], [], datetime.now(timezone.utc)
+        now = datetime.now(timezone.utc)
+        records = []
+        dead = []
         for row_id, note, *numbers in rows:
             slot, session, status, expired = map(int, numbers)
-            held, was_waiting = (slot, session) in owners, status == Status.WAITING
+            held = (slot, session) in owners
+            was_waiting = status == Status.WAITING
             if held or (was_waiting and not expired and session in alive):
                 record = read_note(
                     bytes.fromhex(note),
-                    self.db.backend.alias,
+                    self.server.alias,
                     held=held,
                     session=session or None,
                     # Its process has yet to say so, so it has only just been granted.
@@ -191,7 +198,7 @@ class Notices:
     def _anonymous(self, name: str, session: int) -> LockRecord:
         now = datetime.now(timezone.utc)
         return LockRecord(
-            backend=self.db.backend.alias,
+            backend=self.server.alias,
             name=name,
             state="held",
             shared=False,

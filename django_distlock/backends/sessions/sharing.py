@@ -7,7 +7,7 @@ waiter has one to itself.
 
 from __future__ import annotations
 
-import random
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -54,11 +54,12 @@ class SharedSessions:
         try:
             self._asking.add(claim)
             while (remaining := deadline - monotonic()) > 0:
-                ready = [s for s in self.all if s.state is SessionState.READY]
+                offered = [s for s in self.all if s.state is SessionState.READY]
                 busy = [s for s in self.all if s.state is SessionState.BUSY]
-                for session in ready or random.sample(busy, min(len(busy), 1)):
-                    if use(session):
-                        return
+                if busy and not offered:
+                    offered = [secrets.choice(busy)]
+                if any(use(session) for session in offered):
+                    return
                 if not (fresh := self._open(claim, remaining)):
                     time.sleep(QUEUE_TIME / 10)
                 elif use(fresh):
