@@ -19,7 +19,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_distlock.compat import drivers
-from django_distlock.db.raw import sqlstate
+from django_distlock.db.raw import ON_PRIMARY, sqlstate
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import disown_socket
 from django_distlock.utils.waiting import wait_for_socket
@@ -29,8 +29,6 @@ Rows = Sequence[Sequence[Any]]
 #: Seconds that connecting may always take, however short the caller's io_timeout is.
 MIN_CONNECT_TIMEOUT = 1.0
 NOT_PRIMARY = "so its locks would exclude nobody. Connect to the primary"
-#: Without it, Pgpool would send a SELECT to a standby.
-ON_PRIMARY = "/*NO LOAD BALANCE*/"
 STANDBY = f"the server is a standby in recovery, {NOT_PRIMARY}"
 
 

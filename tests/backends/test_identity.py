@@ -132,9 +132,10 @@ def test_target_session_attrs_leads_past_a_standby(store, spawn, replica):
 
 
 @contextmanager
-def behind_pgpool(store, replica, **entry):
+def behind_pgpool(store, replica, balancing="on", **entry):
     # With a list of the functions that write, Pgpool takes all others for reads.
-    pgpool = Pgpool(replica, write_function_list="nextval,setval").start()
+    settings = {"write_function_list": "nextval,setval", "load_balance_mode": balancing}
+    pgpool = Pgpool(replica, **settings).start()
     try:
         store.configure(pgpool.database, **entry)
         yield
@@ -154,7 +155,13 @@ def test_behind_pgpool_a_lock_outlasts_its_lease(store, spawn, replica):
                 assert not spawn(is_free, name, where=directly(store)).result()
             assert held.token
             assert listed("a", "held")
-        assert spawn(is_free, "a", where=directly(store)).result()
+        holder = spawn(hold, "a", where=directly(store))
+        holder.result()
+        waiter = in_thread(lock("a").acquire)
+        await_waiters("a")
+        holder.step()
+        with waiter.result(20):
+            assert not spawn(is_free, "a", where=directly(store)).result()
 
 
 @pytest.mark.stores("postgresql")
@@ -165,7 +172,8 @@ def test_behind_pgpool_each_form_waits_on_the_primary(store, spawn, replica):
             assert not spawn(is_free, "a", where=directly(store)).result()
             return held.token
 
-    with behind_pgpool(store, replica):
+    # A block's own reads must not go to a standby.
+    with behind_pgpool(store, replica, balancing="off"):
         for form in lock, atomic_lock, later_lock:
             token = enter(form)
             holder = spawn(hold, "a", where=directly(store))

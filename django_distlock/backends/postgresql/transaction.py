@@ -39,9 +39,15 @@ from django_distlock.backends.sessions.session import (
     SessionClaim,
     SessionState,
 )
-from django_distlock.db.connections import ON_PRIMARY, STANDBY
+from django_distlock.db.connections import STANDBY
 from django_distlock.db.fences.postgresql import COUNT_EVERY, PostgreSQLFence, all_of
-from django_distlock.db.raw import DEADLOCK_DETECTED, advisory, run_raw, sqlstate
+from django_distlock.db.raw import (
+    DEADLOCK_DETECTED,
+    advisory,
+    in_pipeline,
+    run_raw,
+    sqlstate,
+)
 from django_distlock.db.transactions import Transaction
 from django_distlock.exceptions import BackendUnavailable, Deadlock
 from django_distlock.utils.clock import monotonic
@@ -87,10 +93,8 @@ class TransactionSession(AdvisorySession):
 
     def is_available(self) -> bool:
         """Return False in psycopg's pipeline mode, or in the middle of a statement."""
-        libpq = getattr(self.connection.connection, "pgconn", None)
-        if libpq and libpq.pipeline_status:
-            return False
-        return self._status() != ACTIVE  # A signal handler may have interrupted one.
+        # A signal handler may have interrupted one.
+        return not in_pipeline(self.connection) and self._status() != ACTIVE
 
     def _status(self) -> int:
         return int(self.connection.connection.info.transaction_status)
@@ -109,7 +113,7 @@ class TransactionSession(AdvisorySession):
         return self._may_be_first and self._is_empty() and not self.fence.snapshot
 
     def _run(self, sql: str) -> Any:
-        return run_raw(self.connection, ON_PRIMARY + sql)
+        return run_raw(self.connection, sql)
 
     def ask(self, expression: str, io_timeout: float) -> int:
         sql = f"SELECT {expression}, pg_backend_pid(), pg_is_in_recovery()"
