@@ -19,6 +19,7 @@ from django.utils.module_loading import import_string
 from django_distlock import held_locks, lock, once, testing
 from django_distlock.locks import get_backend
 from django_distlock.models import StockMixin, VersionedMixin
+from tests.models.pages import sent
 from tests.support.servers import Redis, running
 
 ROOT = Path(__file__).parents[1]
@@ -102,9 +103,15 @@ def use_start(rebuild_report):
     assert rebuild_report(post(), pk=1).content == b"Rebuilt."
 
 
-def use_models(Product, ProductForm, ProductSerializer, REST_FRAMEWORK):
+def use_admin(tea, ProductForm, ShelfForm):
+    page = sent(ShelfForm(instance=tea))
+    ShelfForm(page | {"stock": 12}, instance=tea).save()
+    assert tea.available_stock() == 8
+    assert "Someone else" in str(ProductForm({"version": 0}, instance=tea).errors)
+
+
+def use_models(Product, ProductSerializer, REST_FRAMEWORK):
     tea = Product.objects.get()
-    assert "Someone else" in str(ProductForm({"version": 1}, instance=tea).errors)
     assert ProductSerializer(tea).data["version"] == tea.version
     assert callable(import_string(REST_FRAMEWORK["EXCEPTION_HANDLER"]))
 
