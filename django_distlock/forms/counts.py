@@ -263,7 +263,9 @@ class CountFieldMixin(RowField):
             raise ValidationError(problem, "count_conflict", facts)
 
     def _plan_amount(self) -> Any:
-        key = forms.UUIDField(required=False).clean(self.sent(KEY))
+        key = None
+        if sent := forms.UUIDField(required=False).clean(self.sent(KEY)):
+            key = f"form:{sent.hex}"
         return self.editor.plan_amount(self.row, self.sent("adjust"), key)
 
 

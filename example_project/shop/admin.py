@@ -28,7 +28,7 @@ class WalletAdmin(VersionedAdminMixin, ModelAdmin):  # type: ignore[misc]
         return format_html(
             '<a href="{}?{}">Reservations</a> · <a href="{}?{}">Journal</a>',
             reverse("admin:django_distlock_reservation_changelist"),
-            urlencode({"q": Cart(wallet=wallet)}),
+            urlencode({"q": str(Cart(wallet=wallet))}),
             reverse("admin:django_distlock_journalentry_changelist"),
             urlencode({"counter": "shop.wallet.balance", "row": wallet.pk}),
         )

@@ -73,7 +73,7 @@ def _check_out(wallet: Wallet, seen: str, by_card: bool) -> Payment:
 
 def _new_payment(
     wallet: Wallet, lines: Collection[Line], reservation: Reservation, by_card: bool
-) -> Any:
+) -> Payment:
     total = sum(line.total for line in lines)
     payment = Payment.objects.create(wallet=wallet, total=total, by_card=by_card)
     Order.objects.bulk_create(

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 
 from django.conf import settings
 from django.contrib.auth import get_user_model
@@ -69,7 +69,7 @@ class Cart(models.Model):
     #: One reservation holds all of the lines.
     reservation = models.ForeignKey(Reservation, models.SET_NULL, "+", null=True)
 
-    objects = LockingManager()
+    objects: ClassVar[LockingManager[Cart]] = LockingManager()
 
     def __str__(self) -> str:
         return f"Cart of {self.wallet}"

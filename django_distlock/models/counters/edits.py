@@ -10,7 +10,6 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-from uuid import UUID
 
 from django import forms
 from django.core.exceptions import ValidationError
@@ -108,12 +107,12 @@ class CountEditor:
         on_hand, reserved, available = amounts
         return Levels(on_hand, reserved, available, has_reservations)
 
-    def plan_amount(self, row: Model, typed: str, key: UUID | None) -> Any:
+    def plan_amount(self, row: Model, typed: str, key: str | None) -> Any:
         """Return an edit, or ``None`` if it does nothing. Raise if it would fail."""
         reader: forms.Field = forms.IntegerField()
         if self.counter.decimal:
             reader = forms.DecimalField(decimal_places=self.field.decimal_places)
-        edit = Adjustment(self.field, reader.clean(typed), key and f"form:{key.hex}")
+        edit = Adjustment(self.field, reader.clean(typed), key)
         try:
             if edit.amount and _rehearse(edit, row):
                 return edit
