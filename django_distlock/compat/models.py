@@ -49,14 +49,14 @@ BYPASSED = (
 
 def notes(instance: Model) -> dict[str, Any]:
     """Return a place for facts about an instance, which is copied along with it."""
-    return vars(instance._state)
+    return instance._state.__dict__
 
 
 class SaveSteps(Protocol):
-    """Surrounds each step of one ``save()``. Each method returns what ``run`` did."""
+    """Sees each step of one ``save()``, and returns what ``run`` did."""
 
-    def write_table(self, table: Any, run: Callable[[], Any]) -> Any:
-        """Call ``run``, which leads to ``update()``, to ``insert()``, or to both."""
+    def wrote_table(self, table: Any, updated: object) -> None:
+        """It follows ``update()``, ``insert()`` or both."""
 
     def update(self, rows: QuerySet[Any], values: Assignments, run: Update) -> Any:
         """Call ``run`` with the rows and the values that the UPDATE should have."""
@@ -79,12 +79,13 @@ class SteppedModel(Model):
     def _save_table(
         self, raw: bool = False, cls: Any = None, *rest: Any, **more: Any
     ) -> Any:
-        run = partial(super()._save_table, raw, cls, *rest, **more)  # type: ignore[misc]
-        if steps := notes(self).get(SAVE):
-            return steps.write_table(cls, run)
-        if raw:
-            return run()
-        raise RuntimeError(BYPASSED.format("save_base"))
+        steps: SaveSteps | None = notes(self).get(SAVE)
+        if not (steps or raw):
+            raise RuntimeError(BYPASSED.format("save_base"))
+        updated = super()._save_table(raw, cls, *rest, **more)  # type: ignore[misc]
+        if steps:
+            steps.wrote_table(cls, updated)
+        return updated
 
     # Django 6.0 added an argument at the end, and answers rows instead of a bool.
     def _do_update(
@@ -115,11 +116,10 @@ class SteppedModel(Model):
 
         def run() -> Any:
             rows = do_insert(manager, using, fields, returning_fields, raw)
-            for field, value in zip(
-                returning_fields, rows[0] if rows else (), strict=False
-            ):
-                if field.primary_key:  # Django would set it only once we have returned.
-                    setattr(self, field.attname, value)
+            for row in rows or ():
+                for field, value in zip(returning_fields, row, strict=False):
+                    if field.primary_key:  # Django would set it only after we return.
+                        setattr(self, field.attname, value)
             return rows
 
         steps: SaveSteps | None = notes(self).get(SAVE)
@@ -141,7 +141,7 @@ def combine(*bases: type, named_after: type) -> type:
         if type(self) is not _combined[bases]:  # A subclass has a name of its own.
             return object.__reduce_ex__(self, protocol)
         # Pickle finds a class by its name, which here belongs to another.
-        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        state = self.__getstate__() if hasattr(self, "__getstate__") else self.__dict__
         return _new_combined, (bases, named_after), state
 
     attributes = {"__module__": named_after.__module__, "__reduce_ex__": reduce}
@@ -155,7 +155,7 @@ def _new_combined(bases: tuple[type, ...], named_after: type) -> object:
 def copy_as(kind: type[T], original: object) -> T:
     """Return an object of a subclass that has the attributes of another object."""
     new = object.__new__(kind)
-    vars(new).update(vars(original))
+    new.__dict__.update(original.__dict__)
     return new
 
 
@@ -254,7 +254,8 @@ def hook_forms(
         check(instance, field.name, data)
         usual.save_form_data(field, instance, data)
 
-    field.formfield, field.save_form_data = formfield, save_form_data
+    field.formfield = formfield
+    field.save_form_data = save_form_data
 
 
 def after_batch_load(field: Any, callback: Callable[[Model], None]) -> None:
@@ -294,7 +295,8 @@ def allow_negative(field: Any) -> None:
 
 def replace_data(bound: forms.BoundField, data: Any, clean_again: bool = True) -> None:
     """While a form is being cleaned, have one field act as if it was sent ``data``."""
-    form, name = bound.form, bound.name
+    form = bound.form
+    name = bound.name
     bound.field.widget.value_from_datadict = lambda *sent: data
     bound.field.show_hidden_initial = False  # That input holds the old value.
     vars(form).pop("changed_data", None)
@@ -311,7 +313,8 @@ def replace_data(bound: forms.BoundField, data: Any, clean_again: bool = True) -
 
 def drop_initial_forms(formset: Any, unwanted: Collection[int]) -> None:
     """Take some forms out of what a formset was sent, and renumber the others."""
-    total, initial = formset.total_form_count(), formset.initial_form_count()
+    total = formset.total_form_count()
+    initial = formset.initial_form_count()
     kept = (old for old in range(total) if old not in unwanted)
     numbers = {str(old): new for new, old in enumerate(kept)}
     pattern = re.compile(rf"((?:initial-)?{re.escape(formset.prefix)}-)(\d+)(-.*)")
@@ -329,7 +332,8 @@ def drop_initial_forms(formset: Any, unwanted: Collection[int]) -> None:
                 result.setlist(name, sent.getlist(match[0]))
         return result
 
-    formset.data, formset.files = renumbered(formset.data), renumbered(formset.files)
+    formset.data = renumbered(formset.data)
+    formset.files = renumbered(formset.files)
     formset.data[formset.add_prefix("TOTAL_FORMS")] = str(total - len(unwanted))
     formset.data[formset.add_prefix("INITIAL_FORMS")] = str(initial - len(unwanted))
     del formset.management_form

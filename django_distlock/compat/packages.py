@@ -23,6 +23,7 @@ from django_distlock.compat.models import SteppedModel, wrap
 #: The columns that a package keeps up by itself, which are nobody's edit.
 BOOKKEEPING = {
     "django.AbstractBaseUser": ["last_login"],
+    "model_utils.TimeStampedModel": ["modified"],  # It joins every update_fields.
     "treebeard.AL_Node": ["sib_order"],
     "treebeard.LT_Node": ["path"],
     "treebeard.MP_Node": ["path", "depth", "numchild"],
@@ -140,7 +141,7 @@ def wrap_reverts(
 
 def is_from_history(instance: Model) -> bool:
     """Return whether django-simple-history built an instance from a record."""
-    return isinstance(vars(instance).get("_history"), Model)
+    return isinstance(instance.__dict__.get("_history"), Model)
 
 
 def is_event_model(model: type[Model]) -> bool:

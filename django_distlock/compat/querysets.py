@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from django.core.exceptions import EmptyResultSet, FullResultSet
 from django.db import router
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, Lookup, Model, Q, QuerySet
+from django.db.models import Lookup, Model, Q, QuerySet
 from django.db.models.expressions import Col
 from django.db.models.sql import Query
 
@@ -69,14 +69,14 @@ def _compares_a_column(condition: Any) -> bool:
     return all(isinstance(side, Col) for side in sides)
 
 
-def where_equal(queryset: Rows, values: Mapping[Field[Any, Any], Any]) -> Rows:
-    """Filter on columns of the queryset's own table, with less work than filter()."""
-    clone = queryset.all()
+def require_equal(queryset: QuerySet[Any], values: Mapping[Any, Any]) -> None:
+    """Filter in place on columns of the own table, with less work than filter()."""
     for field, value in values.items():
-        name, value = ("isnull", True) if value is None else ("exact", value)
-        lookup: Any = field.get_lookup(name)
-        clone.query.where.add(lookup(field.cached_col, value), "AND")
-    return clone
+        if value is None:
+            condition = field.get_lookup("isnull")(field.cached_col, True)
+        else:
+            condition = field.get_lookup("exact")(field.cached_col, value)
+        queryset.query.where.add(condition, "AND")
 
 
 def compile_on_own_table(
@@ -134,7 +134,7 @@ def needs_its_order(queryset: QuerySet[Any]) -> bool:
 
 def query_notes(queryset: QuerySet[Any]) -> dict[str, Any]:
     """Return a place for facts about a queryset, which its clones keep."""
-    return vars(queryset.query)
+    return queryset.query.__dict__
 
 
 def is_sliced(queryset: QuerySet[Any]) -> bool:
@@ -157,8 +157,10 @@ def use_primary(queryset: Rows) -> Rows:
 def also_load(queryset: QuerySet[Any], name: str) -> None:
     """Take a field out of what ``only()`` or ``defer()`` would leave unread."""
     names, deferring = queryset.query.deferred_loading
-    names = set(names) - {name} if deferring else {*names, name}
-    queryset.query.deferred_loading = frozenset(names), deferring
+    if deferring:
+        queryset.query.deferred_loading = frozenset(names) - {name}, True
+    else:
+        queryset.query.deferred_loading = frozenset(names) | {name}, False
 
 
 class _SharingQuery:
@@ -168,7 +170,8 @@ class _SharingQuery:
 
     def get_compiler(self: Any, *args: Any, **kwargs: Any) -> Any:
         compiler = super().get_compiler(*args, **kwargs)  # type: ignore[misc]
-        as_sql, connection = compiler.as_sql, compiler.connection
+        as_sql = compiler.as_sql
+        connection = compiler.connection
         mariadb = getattr(connection, "mysql_is_mariadb", False)
         clause = " LOCK IN SHARE MODE" if mariadb else " FOR SHARE"
 

@@ -46,11 +46,11 @@ class VersionedSerializerMixin(SerializerBase):
     """Shows the version, demands it back in each update, and leaves counters alone."""
 
     def get_fields(self) -> dict[str, Any]:
-        fields, model = super().get_fields(), self.Meta.model
+        fields = super().get_fields()
         updating = self.is_in_update()
         # A nested item shows by itself whether its row is new.
         stored = updating and not self._is_nested()
-        if version := version_field(model):
+        if version := version_field(self.Meta.model):
             required = stored and not self._view_checks_version()
             fields[version.name] = serializers.IntegerField(
                 read_only=not updating, required=required
@@ -58,7 +58,8 @@ class VersionedSerializerMixin(SerializerBase):
         if stored:
             for name in self._counter_names(fields):
                 # A client sends back the count that it read, which is old by now.
-                fields[name].read_only, fields[name].required = True, False
+                fields[name].read_only = True
+                fields[name].required = False
         return fields
 
     def is_in_update(self) -> bool:
@@ -69,8 +70,9 @@ class VersionedSerializerMixin(SerializerBase):
 
     def _is_nested(self) -> bool:
         """Return whether it is part of another serializer, other than by many=True."""
-        in_list = isinstance(self.parent, serializers.ListSerializer)
-        return (self.parent.parent if in_list else self.parent) is not None
+        if isinstance(self.parent, serializers.ListSerializer):
+            return self.parent.parent is not None
+        return self.parent is not None
 
     def _view_checks_version(self) -> bool:
         view = self.context.get("view")
@@ -87,8 +89,8 @@ class VersionedSerializerMixin(SerializerBase):
         values = super().to_internal_value(data)
         version = version_field(self.Meta.model)
         if not self.is_in_update():
-            return values if self.parent is None else self._in_creation(data, values)
-        row = self.instance if self.parent is None else self._nested_row(data)
+            return self._in_creation(data, values)
+        row = self._row_for(data)
         has_version = version and values.get(version.name)
         if row is None and not has_version and self._is_nested():
             return values  # A new row, with its opening counts.
@@ -104,13 +106,15 @@ class VersionedSerializerMixin(SerializerBase):
 
     def _in_creation(self, data: Mapping[str, Any], values: dict[str, Any]) -> Any:
         """Guard an item that names a stored row, though its parent is new."""
+        if self.parent is None:
+            return values
         # A key that is read-only never reaches create(), so that item is a copy.
         writable = {
             name: data.get(name)
             for name, field in self.fields.items()
             if field.source in values
         }
-        if (row := self._nested_row(writable)) is None:
+        if (row := self._row_for(writable)) is None:
             return values
         self._drop_counters(values)
         version = version_field(self.Meta.model)
@@ -122,10 +126,11 @@ class VersionedSerializerMixin(SerializerBase):
         for name in self._counter_names(self.fields):
             values.pop(str(self.fields[name].source), None)
 
-    def _nested_row(self, data: Mapping[str, Any]) -> Model | None:
-        """Return the stored row that a nested item stands for, if that can be told."""
+    def _row_for(self, data: Mapping[str, Any]) -> Model | None:
+        """Return the stored row that an item stands for, if that can be told."""
         model: Any = self.Meta.model
-        if isinstance(self.instance, Model):  # A list serializer may have set it.
+        # A list serializer may have set a child's instance.
+        if self.parent is None or isinstance(self.instance, Model):
             return self.instance
         unique = {f.name for f in model._meta.concrete_fields if f.unique} | {"pk"}
         rows = model._default_manager.db_manager(router.db_for_write(model))
@@ -151,7 +156,8 @@ class VersionedSerializerMixin(SerializerBase):
     def save(self, **kwargs: Any) -> Any:
         # Here too, for a serializer whose own update() does not call ours.
         version = version_field(self.Meta.model)
-        row, values = self.instance, self.validated_data
+        row = self.instance
+        values = self.validated_data
         if version and row is not None and version.name in values:
             self._compare(row, version, values[version.name])
         return super().save(**kwargs)

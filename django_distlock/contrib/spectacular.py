@@ -59,9 +59,9 @@ class _Schema(AutoSchema):
 
     def get_request_serializer(self) -> Any:
         serializer = super().get_request_serializer()
-        instance: Any = (
-            serializer() if isinstance(serializer, SerializerMetaclass) else serializer
-        )
+        instance: Any = serializer
+        if isinstance(serializer, SerializerMetaclass):
+            instance = serializer()
         if self.method not in ("PUT", "PATCH") or not _is_versioned(instance):
             return serializer
         # An update takes other fields than a creation does. Make them anew.
@@ -95,11 +95,8 @@ class _Schema(AutoSchema):
                 headers.setdefault("ETag", etag)
 
     def _describe_idempotency(self, operation: dict[str, Any]) -> None:
-        names = (
-            getattr(self.view, "action", None) or "",
-            self.method.lower(),
-            "dispatch",
-        )
+        action = getattr(self.view, "action", None) or ""
+        names = action, self.method.lower(), "dispatch"
         handlers = [getattr(self.view, name, None) for name in names]
         handlers += [api_view_function(handler) for handler in handlers]
         marks = [self.callback_key, *map(_idempotency_key, handlers)]
@@ -139,7 +136,8 @@ class ViewExtension(OpenApiViewExtension):  # type: ignore[no-untyped-call]
     priority = -1
 
     def view_replacement(self) -> Any:
-        target, callback_key = self.target, _idempotency_key(self.target_callback)
+        target = self.target
+        callback_key = _idempotency_key(self.target_callback)
 
         def set_schema(view: Any, schema: Any) -> None:
             if isinstance(schema, AutoSchema) and not isinstance(schema, _Schema):
@@ -157,10 +155,9 @@ class ViewExtension(OpenApiViewExtension):  # type: ignore[no-untyped-call]
         attributes = {
             "schema": property(get_schema, set_schema),
             "__doc__": target.__doc__,
+            "__module__": target.__module__,
         }
-        replacement: Any = type(
-            target.__name__, (target,), attributes | {"__module__": target.__module__}
-        )
+        replacement: Any = type(target.__name__, (target,), attributes)
         return replacement
 
 
@@ -178,10 +175,7 @@ class PatchExtension(OpenApiSerializerExtension):  # type: ignore[no-untyped-cal
             del schema["description"]
         version = version_field(self.target.Meta.model)
         field = version and self.target.fields.get(version.name)
-        if (
-            field
-            and field.required
-            and field.field_name not in schema.get("required", ())
-        ):
-            schema["required"] = [*schema.get("required", ()), field.field_name]
+        required = schema.get("required", [])
+        if field and field.required and field.field_name not in required:
+            schema["required"] = [*required, field.field_name]
         return schema

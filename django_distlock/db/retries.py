@@ -58,8 +58,10 @@ DEADLOCKED = {DEADLOCK_DETECTED, 1213}
 SNAPSHOT_TOO_OLD = {"40001", 1020}
 READ_ONLY = {"25006", 1290, 1792}
 
-#: In seconds: the longest wait that the servers accept, and the shortest to report.
-LONGEST, WORTH_REPORTING = 2_000_000, 0.1
+#: The longest wait that the servers accept, in seconds.
+LONGEST = 2_000_000
+#: The shortest wait that the history is told of.
+WORTH_REPORTING = 0.1
 
 #: By database, the ``lock_timeout`` that PostgreSQL had when it was last asked.
 _last_lock_timeout: dict[str, str] = {}

@@ -38,10 +38,10 @@ class VersionAttribute(DeferredAttribute):
     def fetch_many(self, instances: Any) -> None:
         # Django 6.1 can load a deferred field this way, with no refresh_from_db().
         name = self.field.attname
-        late = [instance for instance in instances if name not in vars(instance)]
+        late = [instance for instance in instances if name not in instance.__dict__]
         super().fetch_many(instances)
         for instance in late:
-            notes(instance)[LATE_VERSION] = vars(instance).get(name)
+            notes(instance)[LATE_VERSION] = instance.__dict__.get(name)
 
 
 class WatchedVersionAttribute(VersionAttribute):
@@ -90,11 +90,11 @@ class VersionField(BigIntegerField):
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         if add and not self.is_copy and not getattr(model_instance, self.attname):
             self.set(model_instance, 1)
-        return vars(model_instance).get(self.attname)
+        return model_instance.__dict__.get(self.attname)
 
     def set(self, instance: models.Model, version: Any) -> None:
         """Give an instance a version, without counting that as an assignment."""
-        vars(instance)[self.attname] = version
+        instance.__dict__[self.attname] = version
 
     def save_form_data(self, instance: models.Model, data: Any) -> None:
         self.set(instance, data)  # A form's count fields make their own comparison.

@@ -22,11 +22,11 @@ from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
 from django_distlock.locks.arguments import Timeout, Unset, site_for_threads
 from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.rows import strategies
+from django_distlock.models.rows import loaded, strategies
 from django_distlock.models.rows.selection import Selection, in_key_order
 from django_distlock.models.rows.strategies import OPTIMISTIC, PESSIMISTIC
 from django_distlock.models.versions import bulk
-from django_distlock.models.versions.bulk import bump, follow_bump
+from django_distlock.models.versions.bulk import bump
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=models.Model)
 
 #: ``modify()`` queues for the row after some optimistic tries, so as not to starve.
-OPTIMISTIC_TRIES, TRIES = 3, 12
+OPTIMISTIC_TRIES = 3
+TRIES = 12
 #: Where a manager notes its strategy on a query.
 STRATEGY = "distlock_strategy"
 
@@ -86,8 +87,10 @@ class LockingQuerySet(_QuerySet[M]):
         **lookups: Any,
     ) -> AbstractContextManager[M]:
         """Open a transaction, and give the one matching row, fresh and locked."""
-        narrowed = conditions or lookups  # A union can do without filter().
-        rows = self.filter(*conditions, **lookups) if narrowed else self.all()
+        if conditions or lookups:
+            rows = self.filter(*conditions, **lookups)
+        else:  # A union has no filter().
+            rows = self.all()
         selection = Selection(
             private.use_primary(rows),
             single=True,
@@ -213,8 +216,9 @@ class LockingQuerySet(_QuerySet[M]):
         valid = objs and fields and all(obj.pk is not None for obj in objs)
         if not valid or not self._is_guarded():
             return super().bulk_update(objs, fields, batch_size)
-        run = partial(super().bulk_update, batch_size=batch_size)
-        return bulk.update_each(self._on_primary(), objs, fields, run)
+        rows = self._on_primary()
+        run = partial(super(LockingQuerySet, rows).bulk_update, batch_size=batch_size)
+        return bulk.update_each(rows, objs, fields, run)
 
     def only(self, *fields: Any) -> Self:
         return _with_version(super().only(*fields))
@@ -381,7 +385,7 @@ def _raising_versions(add: Callable[..., None]) -> Callable[..., None]:
             add(manager, *objs)
             # It updates through the base manager, which raises versions only if ours.
             if isinstance(model._base_manager, LockingManager):
-                follow_bump(objs, version, using)
+                loaded.follow_bump(objs, version, using)
             else:
                 bump(objs, version, using)
 

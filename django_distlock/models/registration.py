@@ -93,7 +93,8 @@ def _exempt_columns(model: Any) -> dict[str, str]:
     meta = model._meta
     fields = {name: f for f in meta.concrete_fields for name in (f.name, f.attname)}
     own = getattr(model, "version_exempt", ())
-    own = [own] if isinstance(own, str) else list(own)
+    if isinstance(own, str):
+        own = [own]
     guarded = meta.distlock_version, *meta.distlock_counters, *meta.pk_fields
     for name in own:
         if name not in fields or fields[name] in guarded:
@@ -171,7 +172,8 @@ def _counter_for(model: Any, word: str, error: Any) -> CounterColumn:
     """Set up a model's counter, or return the one that it inherits."""
     field = model._meta.get_field(getattr(model, f"{word}_field"))
     settings = f"{word}_floor", f"{word}_journal"
-    floor, journalled = (getattr(model, setting) for setting in settings)
+    floor = getattr(model, f"{word}_floor")
+    journalled = getattr(model, f"{word}_journal")
     if field.model is not model:
         if (counter := counters_of(field.model).get(field)) is None:
             raise ImproperlyConfigured(f"Put the mixin on the model that has {field}.")

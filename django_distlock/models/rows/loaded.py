@@ -19,7 +19,7 @@ from uuid import UUID, uuid4
 
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DatabaseError, connections
-from django.db.models import Field, Model, QuerySet
+from django.db.models import DEFERRED, Field, Model, QuerySet
 
 from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.models import awaits_db_default, notes
@@ -62,9 +62,10 @@ def remember_counts(instance: Model, fields: Iterable[Field[Any, Any]]) -> None:
     known = notes(instance)
     # A new dict, since copies of the instance share the old one.
     counts = known[COUNTS] = dict(known.get(COUNTS, ()))
+    values = instance.__dict__
     for field in fields:
-        if field.attname in instance.__dict__:
-            counts[field.attname] = instance.__dict__[field.attname]
+        if field.attname in values:
+            counts[field.attname] = values[field.attname]
         else:
             counts.pop(field.attname, None)
 
@@ -89,7 +90,7 @@ def remember_exempt(instance: Model, names: Collection[str] | None = None) -> No
 def unchanged_exempt(instance: Model) -> list[str]:
     """Return the columns of the exempt fields that the instance has not edited."""
     stored = notes(instance).get(EXEMPT, {})
-    values = vars(instance)
+    values = instance.__dict__
     return [name for name in stored if name in values and values[name] == stored[name]]
 
 
@@ -117,7 +118,7 @@ def read_kept(model: Any, pk: Any, using: str, lock: bool = True) -> dict[str, A
         return rows.filter(pk=pk).values(*names).first() or {}
     with writing(using, model._meta.label):
         found = next(iter(read_locked(rows, [pk], names).values()), None)
-    return {name: found[name] for name in names} if found else {}
+    return {name: found[name] for name in names if found}
 
 
 def keep_from_row(instance: Model, using: str, *, lock: bool) -> bool:
@@ -147,8 +148,8 @@ def changed_counts(
     """
     expected = {}
     unchanged = []
-    counts = notes(instance).get(COUNTS, {}) if was_read else {}
     for field in fields:
+        counts = notes(instance).get(COUNTS, {}) if was_read else {}
         value = getattr(instance, field.attname)
         if is_expression(value):
             continue
@@ -169,7 +170,7 @@ def carries_version(instance: Model, was_read: bool = True) -> bool:
     """Return whether the version came from elsewhere, such as a file or a request."""
     version = version_field(type(instance))
     assigned = not was_read or notes(instance).get(ASSIGNED_VERSION)
-    return bool(version and assigned and vars(instance).get(version.attname))
+    return bool(version and assigned and instance.__dict__.get(version.attname))
 
 
 def is_expression(value: object) -> bool:
@@ -179,8 +180,8 @@ def is_expression(value: object) -> bool:
 def seen_version(instance: Model, field: Field[Any, Any]) -> int:
     """Return the version that goes with the instance's other values."""
     # A version that was fetched later says nothing of data that was read earlier.
-    version = vars(instance).get(field.attname, "deferred")
-    if version in ("deferred", notes(instance).get(LATE_VERSION, "deferred")):
+    version = instance.__dict__.get(field.attname, DEFERRED)
+    if version in (DEFERRED, notes(instance).get(LATE_VERSION, DEFERRED)):
         raise ValueError(
             f"This {instance._meta.label} was read without its {field.name}, so a"
             " conflict could not be told. Do not defer that field."
@@ -195,22 +196,31 @@ def note_current(instance: Model) -> None:
         known.pop(key, None)
 
 
-def note_written(
-    instance: Model, field: VersionField, version: int, using: str
-) -> None:
-    """Note that the instance has just stored this version of its row."""
-    field.set(instance, version)
-    note_current(instance)
-    note_uncommitted(instance, field, using)
-
-
-def note_uncommitted(instance: Model, field: VersionField, using: str) -> None:
-    """Make copies of the instance stale if its last write is rolled back."""
-    earlier = notes(instance).get(UNCOMMITTED)
+def note_written(instances: Iterable[Model], field: VersionField, using: str) -> None:
+    """Note that each instance has just stored the version that it now has."""
     savepoint = note_version_write(field, using)
-    if savepoint and not (earlier and earlier.may_be_undone()):
-        row = type(instance), instance.pk, using
-        notes(instance)[UNCOMMITTED] = _Uncommitted([savepoint], row=row)
+    for instance in instances:
+        note_current(instance)
+        if savepoint:
+            note_uncommitted(instance, savepoint, using)
+
+
+def note_uncommitted(instance: Model, savepoint: Savepoint, using: str) -> None:
+    """Make copies of the instance stale if its last write is rolled back."""
+    row = type(instance), instance.pk, using
+    notes(instance)[UNCOMMITTED] = _Uncommitted([savepoint], row=row)
+
+
+def follow_bump(instances: Iterable[Model], field: VersionField, using: str) -> None:
+    """Add one to each instance's version, as was done to its row's, unchecked."""
+    distinct = {id(each): each for each in instances if field.attname in vars(each)}
+    savepoint = note_version_write(field, using)
+    restore_each_on_rollback(distinct.values(), using)
+    for instance in distinct.values():
+        field.set(instance, getattr(instance, field.attname) + 1)
+        earlier = notes(instance).get(UNCOMMITTED)
+        if savepoint and not (earlier and earlier.may_be_undone()):
+            note_uncommitted(instance, savepoint, using)
 
 
 class _Checkpoint:
@@ -224,7 +234,7 @@ class _Checkpoint:
     NOTES = COUNTS, EXEMPT, ADJUSTMENTS, ASSIGNED_VERSION, REVERTED, UNCOMMITTED
 
     def __init__(self, instance: Model, others: Iterable[str]) -> None:
-        values = vars(instance)
+        values = instance.__dict__
         known = notes(instance)
         self._instance = weakref.ref(instance)
         self._adding = instance._state.adding
@@ -236,8 +246,8 @@ class _Checkpoint:
     def restore(self) -> None:
         if (instance := self._instance()) is not None:
             for name in self._names:
-                vars(instance).pop(name, None)  # It may have been deferred.
-            vars(instance).update(self._values)
+                instance.__dict__.pop(name, None)  # It may have been deferred.
+            instance.__dict__.update(self._values)
             for key in self.NOTES:
                 notes(instance).pop(key, None)
             notes(instance).update(self._notes)
@@ -260,10 +270,18 @@ def restore_on_rollback(
 
     ``others`` names attributes to put back besides its version and its counters.
     """
-    log = _open_log(using)
-    # Keyed by its state, since instances of one row are equal to each other.
-    if log and instance._state not in log.current.restorers:
-        log.current.restorers[instance._state] = _Checkpoint(instance, others).restore
+    restore_each_on_rollback([instance], using, others)
+
+
+def restore_each_on_rollback(
+    instances: Iterable[Model], using: str, others: Iterable[str] = ()
+) -> None:
+    if log := _open_log(using):
+        restorers = log.current.restorers
+        for instance in instances:
+            # Keyed by its state, since instances of one row are equal to each other.
+            if instance._state not in restorers:
+                restorers[instance._state] = _Checkpoint(instance, others).restore
 
 
 def note_version_write(version: VersionField, using: str) -> Savepoint | None:
@@ -353,13 +371,9 @@ def check_rolled_back(instance: Model, version: VersionField, using: str) -> Non
     if seen is None or not seen.may_be_undone():
         return
     stored = _read_values(type(instance), instance.pk, using)
-    if (
-        stored
-        and seen.values
-        and seen.values == {n: stored.get(n) for n in seen.values}
-    ):
-        return
-    raise conflict(instance, using, {version: seen_version(instance, version)}, stored)
+    if not (stored and seen.values and seen.values.items() <= stored.items()):
+        expected: Expected = {version: seen_version(instance, version)}
+        raise conflict(instance, using, expected, stored)
 
 
 @fresh_reads()
@@ -379,7 +393,9 @@ def key_in(table: type[Model], instance: Model) -> Any:
     """Return the instance's primary key in one of its tables."""
     pk = table._meta.pk
     value = getattr(instance, pk.attname)
-    return value if table._meta.is_composite_pk else pk.to_python(value)
+    if table._meta.is_composite_pk:
+        return value
+    return pk.to_python(value)
 
 
 def keys_of(table: type[Model], objs: Iterable[Model]) -> set[Any]:
@@ -395,7 +411,7 @@ def note_random_key(
     """Call it for a new instance, with the names of the values that it was given."""
     pk = table._meta.pk
     if pk.default is uuid4 and "pk" not in given and pk.attname not in given:
-        notes(instance)[RANDOM_KEY] = vars(instance).get(pk.attname)
+        notes(instance)[RANDOM_KEY] = instance.__dict__.get(pk.attname)
 
 
 def may_reuse_key(instance: Model, table: type[Model]) -> bool:
@@ -416,13 +432,13 @@ def conflict(
     field = next(differing, next(iter(expected)))
     label = instance._meta.label
     was = expected[field]
-    now = None if found is None else found[field.attname]
-    if found is None:
-        what = "has been deleted"
-    elif was == now:
-        what = "has changed: the change that was read was rolled back"
-    else:
+    now = None
+    what = "has been deleted"
+    if found is not None:
+        now = found[field.attname]
         what = f"has changed: its {field.name} was {was} and is {now}"
+        if was == now:
+            what = "has changed: the change that was read was rolled back"
     message = f"Since it was read, {label} {instance.pk} {what}."
     is_count = field in counter_fields(type(instance))
     if is_count and carries_version(instance, not instance._state.adding):

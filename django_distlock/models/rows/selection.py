@@ -82,7 +82,8 @@ class Selection:
         own = private.take_lock_options(rows)
         #: A copy on the database that takes writes, less its ``select_for_update()``.
         self.rows = rows
-        self.using, self.label = rows.db, rows.model._meta.label
+        self.using = rows.db
+        self.label = rows.model._meta.label
         #: Whether exactly one row must match, as for ``get()``.
         self.single = single
         #: The queryset's own options, together with the call's.
@@ -90,8 +91,9 @@ class Selection:
             shared=shared or own.shared, skip_locked=skip_locked or own.skip_locked
         )
         #: The one row's primary key, if the caller gave it.
-        plain = isinstance(pk, (int, str, UUID))
-        self.pk = rows.model._meta.pk.to_python(pk) if plain else None
+        self.pk = None
+        if isinstance(pk, int | str | UUID):
+            self.pk = rows.model._meta.pk.to_python(pk)
 
     @cached_property
     def connection(self) -> BaseDatabaseWrapper:
@@ -101,9 +103,10 @@ class Selection:
         nowait = not self.options.skip_locked  # SQL allows only one of the two.
         self.options = self.options._replace(nowait=nowait)
 
-    def read(self, rows: QuerySet[Any] | None = None) -> list[Any]:
-        rows = self.rows if rows is None else rows
-        return [rows.get()] if self.single else list(rows.all())
+    def read(self, rows: QuerySet[Any]) -> list[Any]:
+        if self.single:
+            return [rows.get()]
+        return list(rows.all())
 
     def keys(self, limit: int | None = None) -> list[Any]:
         """Return the keys of the rows that match now, without locking them."""
@@ -123,9 +126,10 @@ class Selection:
         """
         if self.pk is not None or self.options.skip_locked:
             return None
-        if not (self._has_mysql_snapshot() and self.connection.get_autocommit()):
-            return None
-        return None if private.reads_only_its_rows(self.rows) else self.keys()
+        takes_snapshot = self._has_mysql_snapshot() and self.connection.get_autocommit()
+        if takes_snapshot and not private.reads_only_its_rows(self.rows):
+            return self.keys()
+        return None
 
     def lock_and_read(self, early_keys: list[Any] | None) -> list[Any]:
         """Lock the rows, and return them as they are after any wait.
@@ -136,14 +140,15 @@ class Selection:
         ``keys_before_snapshot()`` gave.
         """
         if self.connection.vendor == "sqlite":  # All of it is locked already.
-            return self.read()
+            return self.read(self.rows)
         if private.reads_only_its_rows(self.rows):
             return self.read(self._locking(self.rows))
         if self.options.skip_locked:
             return self._read_unless_locked()
         if self.pk is not None:
-            exists = self._lock([self.pk])  # A row that comes later is not locked.
-            return self.read(self._current(self.rows) if exists else self.rows.none())
+            if self._lock([self.pk]):
+                return self.read(self._current(self.rows))
+            return self.read(self.rows.none())  # A row that comes later is not locked.
         return self._lock_until_settled(early_keys)
 
     def _lock_until_settled(self, early_keys: list[Any] | None) -> list[Any]:
@@ -205,7 +210,8 @@ class Selection:
         return locked
 
     def _locking(self, rows: QuerySet[Any], joined: bool = False) -> QuerySet[Any]:
-        asked, features = self.options, self.connection.features
+        asked = self.options
+        features = self.connection.features
         no_key = asked.no_key and features.has_select_for_no_key_update
         options = {
             "nowait": asked.nowait,
@@ -236,10 +242,12 @@ class Selection:
         Under REPEATABLE READ, whoever waited for a row that was only locked would go
         on without seeing what its holder wrote to other tables.
         """
+        if not found:
+            return
         meta = self.rows.model._meta
         table = [meta.concrete_model, *meta.all_parents][-1]
         keys = [row.pk for row in found if isinstance(row, Model)] or self.keys()
         name = table._meta.pk_fields[0].attname
-        for batch in batches(keys if found else []):
+        for batch in batches(keys):
             rows: QuerySet[Any] = QuerySet(table, using=self.using)
             rows.filter(pk__in=batch).update(**{name: F(name)})

@@ -28,7 +28,8 @@ from django_distlock.models.fields import version_field
 from django_distlock.models.rows.selection import Selection
 from django_distlock.utils.clock import monotonic, to_timeout
 
-PESSIMISTIC, OPTIMISTIC = "pessimistic", "optimistic"
+PESSIMISTIC = "pessimistic"
+OPTIMISTIC = "optimistic"
 
 
 @cache
@@ -56,11 +57,10 @@ def _forget_settings(**kwargs: Any) -> None:
 
 def choose(model: type[Model], asked: str | None, usual: str) -> str:
     if asked is None:
-        strategies, meta = configured_strategies(), model._meta
-        inherited = strategies.get(
-            (meta.concrete_model or model)._meta.label_lower, usual
-        )
-        asked = strategies.get(meta.label_lower, inherited)  # A proxy may have its own.
+        strategies = configured_strategies()
+        concrete = model._meta.concrete_model or model
+        inherited = strategies.get(concrete._meta.label_lower, usual)
+        asked = strategies.get(model._meta.label_lower, inherited)  # It may be a proxy.
     name = str(asked).strip()
     strategy = name.lower()
     if strategy == OPTIMISTIC and not version_field(model):
@@ -80,19 +80,23 @@ def choose(model: type[Model], asked: str | None, usual: str) -> str:
 @contextmanager
 def hold(selection: Selection, strategy: str, timeout: Timeout) -> Iterator[list[Any]]:
     """Yield the selected rows, in a transaction."""
-    using, options = selection.using, selection.options
-    seconds = (
-        _usual_timeout(strategy) if timeout is Unset.TIMEOUT else to_timeout(timeout)
-    )
+    options = selection.options
+    if timeout is Unset.TIMEOUT:
+        seconds = _usual_timeout(strategy)
+    else:
+        seconds = to_timeout(timeout)
     # A queryset's own select_for_update() asks for row locks under any strategy.
     if strategy == OPTIMISTIC and options.of is None:
         if options.skip_locked:
             raise ValueError("skip_locked needs a strategy that locks rows.")
-        found = selection.read()  # First, so that SQLite can still wait to write.
-        with transaction.atomic(using):
+        found = selection.read(selection.rows)  # First, so that SQLite can still wait.
+        with transaction.atomic(selection.using):
             yield found
         return
-    deadline, granted = monotonic() + (0 if options.nowait else seconds), False
+    if options.nowait:
+        seconds = 0
+    deadline = monotonic() + seconds
+    granted = False
     while not granted:
         early_keys = selection.keys_before_snapshot()
         try:
@@ -138,8 +142,10 @@ def _transaction(selection: Selection, deadline: float) -> AbstractContextManage
 @contextmanager
 def _sqlite_transaction(selection: Selection, deadline: float) -> Iterator[None]:
     """SQLite has one write lock, so this is where the caller waits."""
-    using, label = selection.using, selection.label
-    started, begun = monotonic(), False
+    using = selection.using
+    label = selection.label
+    started = monotonic()
+    begun = False
     try:
         with writing(using, label, max(0, deadline - started)):
             begun = True

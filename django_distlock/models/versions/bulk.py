@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from django.db import IntegrityError, connections, transaction
 from django.db.models import F, Field, Model, Q, QuerySet, Value
 
 from django_distlock.compat.caches import fresh_reads
+from django_distlock.compat.querysets import query_notes
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.models.counters import counters_of, journal, ledger
@@ -49,8 +50,8 @@ class SaveCall:
 #: An ``update()`` from inside one of these counts as part of it.
 save_calls: ContextVar[tuple[SaveCall, ...]] = ContextVar("distlock_saves", default=())
 
-#: True while ``bulk_update()``, which has checked its counters, calls ``update()``.
-_counters_checked: ContextVar[bool] = ContextVar("distlock_checked", default=False)
+#: In ``query_notes()``: true if ``bulk_update()`` has checked the rows' counters.
+CHECKED = "distlock_counters_checked"
 
 #: How many keys one UPDATE names. PostgreSQL binds at most 65,535 parameters.
 KEYS_PER_UPDATE = 20_000
@@ -103,7 +104,7 @@ def update(
         for counter in counters_of(rows.model).values()
         if _assigns(counter, values) or _moves_floor(counter, values)
     ]
-    if not counters or _counters_checked.get() or rows.query.is_sliced:
+    if not counters or CHECKED in query_notes(rows) or rows.query.is_sliced:
         return _update_versions(rows, using, values, partial(run, rows))
     with writing(using, rows.model._meta.label), fresh_reads():
         names = [counter.model._meta.pk.attname for counter in counters]
@@ -178,7 +179,7 @@ def _following(
 
     before = stored()
     yield
-    was_current = before.get(version.attname) == vars(instance).get(version.attname)
+    was_current = before.get(version.attname) == instance.__dict__.get(version.attname)
     if was_current and stored() != before:
         loaded.restore_on_rollback(instance, using)
         own = {n for f in instance._meta.concrete_fields for n in (f.name, f.attname)}
@@ -193,35 +194,56 @@ def update_each(
     using = rows.db
     version = None if are_exempt(model, names) else version_field(model)
     counters = [field for field in counter_fields(model) if field.name in names]
-    writes = [(obj, _edits(obj, names, counters)) for obj in objs]
-    with writing(using, model._meta.label):
-        for counter in counters_of(model).values():
-            if counter.field in counters or _moves_floor(counter, names):
-                # All at once, since editing() locks only some, which could deadlock.
-                with snapshot_conflicts(using, model._meta.label):
-                    journal.lock_values(counter, using, keys_of(counter.model, objs))
-        with editing(model, using, writes), _not_checking_again():
-            if version or counters:
-                _check_each(rows, objs, version, counters)
-            # Django goes on to call update(), which raises the versions.
-            if others := [n for n in names if not version or n != version.name]:
-                count = run(objs, others)
-            else:
-                assert version is not None
-                count = _raise_versions(version, using, keys_of(version.model, objs))
-    for obj in objs:
-        loaded.restore_on_rollback(obj, using)
-        loaded.remember_counts(obj, counters)
-        loaded.remember_exempt(obj, names)
+    query_notes(rows)[CHECKED] = True
+    with writing(using, model._meta.label), _editing_each(model, using, objs, names):
+        if version or counters:
+            _check_each(rows, objs, version, counters)
+        if version and set(names) == {version.name}:
+            count = _raise_versions(version, using, keys_of(version.model, objs))
+        else:  # Django goes on to call update(), which raises the versions.
+            count = run(objs, [n for n in names if not version or n != version.name])
+    _remember_each(objs, using, counters, names)
     if version:
         # An object that was built by hand has not seen its row, and keeps its 0.
-        current = [
-            o for o in objs if getattr(o, version.attname) or not o._state.adding
-        ]
-        for obj in {id(obj): obj for obj in current}.values():
-            seen = loaded.seen_version(obj, version)
-            loaded.note_written(obj, version, seen + 1, using)
+        current = {
+            id(obj): obj
+            for obj in objs
+            if getattr(obj, version.attname) or not obj._state.adding
+        }
+        for obj in current.values():
+            version.set(obj, loaded.seen_version(obj, version) + 1)
+        loaded.note_written(current.values(), version, using)
     return count
+
+
+def _remember_each(
+    objs: list[Any], using: str, counters: Collection[Any], names: list[str] | None
+) -> None:
+    """Note that the objects' counters and exempt fields are now the stored ones."""
+    loaded.restore_each_on_rollback(objs, using)
+    for obj in objs:
+        if counters:
+            loaded.remember_counts(obj, counters)
+        loaded.remember_exempt(obj, names)
+
+
+def _editing_each(
+    model: type[Model], using: str, objs: list[Any], names: list[str]
+) -> AbstractContextManager[None]:
+    """Return ``editing()`` for objects that all write the same fields."""
+    affected = [
+        counter
+        for field, counter in counters_of(model).items()
+        if field.name in names or _moves_floor(counter, names)
+    ]
+    if not affected:
+        return nullcontext()
+    for counter in affected:
+        # All at once, since editing() locks only some, which could deadlock.
+        with snapshot_conflicts(using, model._meta.label):
+            journal.lock_values(counter, using, keys_of(counter.model, objs))
+    counters = [each.field for each in affected if each.field.name in names]
+    return editing(model, using, [(obj, _edits(obj, names, counters)) for obj in objs])
 
 
 def _edits(obj: Model, names: list[str], counters: list[Any]) -> dict[str, Any]:
@@ -233,15 +255,6 @@ def _edits(obj: Model, names: list[str], counters: list[Any]) -> dict[str, Any]:
     for field in unchanged:
         del values[field.name]
     return values
-
-
-@contextmanager
-def _not_checking_again() -> Iterator[None]:
-    token = _counters_checked.set(True)
-    try:
-        yield
-    finally:
-        _counters_checked.reset(token)
 
 
 def _check_each(
@@ -284,8 +297,8 @@ def create(
     using = rows.db
     version = version_field(model)
     counters = counters_of(model)
+    loaded.restore_each_on_rollback(objs, using)
     for obj in objs:
-        loaded.restore_on_rollback(obj, using)
         loaded.fill_in_db_defaults(obj, counters)
     # These may have the keys of deleted rows, whose records they must not inherit.
     reusing = [obj for obj in objs if counters and loaded.may_reuse_key(obj, model)]
@@ -311,11 +324,9 @@ def create(
             for counter in counters.values():
                 new = objs if counter.journal else reusing
                 journal.record_inserts(counter, using, keys_of(model, new))
-    for obj in objs:
-        loaded.remember_counts(obj, counters)
-        loaded.remember_exempt(obj)
-        if version and not replacing:
-            loaded.note_written(obj, version, getattr(obj, version.attname), using)
+    _remember_each(objs, using, counters, None)
+    if version and not replacing:
+        loaded.note_written(objs, version, using)
 
 
 def _insert(
@@ -394,7 +405,8 @@ def _upsert(
         new = stored.get(key_in(table.model, obj), {}).get(version.attname)
         # An object is current if its row is new, or had the version that it read.
         if new in (1, old + 1):
-            loaded.note_written(obj, version, new, table.db)
+            version.set(obj, new)
+            loaded.note_written([obj], version, table.db)
 
 
 @fresh_reads()
@@ -425,10 +437,8 @@ def _matching_keys(
         for name, column in by_column.items()
         for batch in batches(column)
     ]
-    for start in range(0, len(by_several), LOOKUPS_PER_QUERY):
-        conditions += [
-            Q(*by_several[start : start + LOOKUPS_PER_QUERY], _connector="OR")
-        ]
+    for batch in batches(by_several, LOOKUPS_PER_QUERY):
+        conditions.append(Q(*batch, _connector="OR"))
     keys = table.values_list("pk", flat=True)
     return {key for condition in conditions for key in keys.filter(condition)}
 
@@ -443,13 +453,4 @@ def _raise_versions(version: VersionField, using: str, keys: Iterable[Any]) -> i
 def bump(objs: Sequence[Model], version: VersionField, using: str) -> None:
     """Raise the versions of some rows, unchecked."""
     _raise_versions(version, using, keys_of(version.model, objs))
-    follow_bump(objs, version, using)
-
-
-def follow_bump(objs: Sequence[Model], version: VersionField, using: str) -> None:
-    """Add one to each object's version, as was done to its row's."""
-    for obj in {id(obj): obj for obj in objs}.values():
-        if version.attname in vars(obj):
-            loaded.restore_on_rollback(obj, using)
-            version.set(obj, vars(obj)[version.attname] + 1)
-            loaded.note_uncommitted(obj, version, using)
+    loaded.follow_bump(objs, version, using)

@@ -28,7 +28,7 @@ from django_distlock.compat.models import (
     notes,
 )
 from django_distlock.compat.packages import is_from_history
-from django_distlock.compat.querysets import where_equal
+from django_distlock.compat.querysets import require_equal
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
@@ -87,8 +87,10 @@ class GuardedModel(SteppedModel):
             return
         using = kwargs.get("using") or database_for(self)
         save = Save(self, using, kwargs.get("update_fields"))
-        undoable = pre_save.has_listeners(type(self)) and _may_be_refused(self, kwargs)
-        _call_save(self, partial(save.run, save_base), using if undoable else None)
+        undo_on = None
+        if pre_save.has_listeners(type(self)) and _may_be_refused(self, kwargs):
+            undo_on = using
+        _call_save(self, partial(save.run, save_base), undo_on)
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
         return deleting(self, super().delete, *args, **kwargs)
@@ -102,14 +104,14 @@ class GuardedModel(SteppedModel):
     ) -> None:
         names = None if fields is None else set(fields)
         version = version_field(type(self))
-        before = vars(self).copy()
+        before = self.__dict__.copy()
         with _not_an_assignment(self):
             super().refresh_from_db(using, names, *args, **kwargs)
         counters = counter_fields(type(self))
         fresh = [field for field in counters if names is None or field.name in names]
         loaded.remember_counts(self, fresh)
         loaded.remember_exempt(self, names)
-        if version is None or version.attname not in vars(self):
+        if version is None or version.attname not in self.__dict__:
             return
         if names is not None and version.attname not in before:
             notes(self)[LATE_VERSION] = getattr(self, version.attname)
@@ -145,9 +147,8 @@ def _call_save(instance: Model, save: Callable[[], R], undo_on: str | None) -> R
     outer = save_calls.get()
     token = save_calls.set((*outer, call))
     try:
-        if not undo_on or any(
-            c.end_transaction for c in outer if c.instance is instance
-        ):
+        same = (each for each in outer if each.instance is instance)
+        if not undo_on or any(each.end_transaction for each in same):
             return save()
         with ExitStack() as stack:
             stack.enter_context(writing(undo_on, instance._meta.label))
@@ -241,7 +242,7 @@ class Save:
         self.counters = counters_of(type(instance))
         #: How far Django has called back. A save that skips a hook is not checked.
         self.last_statement = ""
-        self.wrote_a_table = False
+        self.wrote_the_row = False
 
     def run(self, save_base: Callable[[], None]) -> None:
         """Call Django's ``save_base``, which sends signals and writes the tables."""
@@ -255,15 +256,15 @@ class Save:
         outer = known.get(SAVE)  # A receiver may save it again.
         known[SAVE] = self
         adjusting = ADJUSTMENTS in known and any(known[ADJUSTMENTS].values())
-        several_steps = parents or self.reverting or adjusting
         try:
-            with self._transaction() if several_steps else nullcontext():
+            with self._transaction(several_steps=parents or adjusting):
                 loaded.restore_on_rollback(instance, using)
                 if self.reverting:
                     known[REVERTED] = True  # Its later saves are checked as usual.
                     self.was_read = loaded.keep_from_row(instance, using, lock=True)
                 elif self.new and parents:
                     self._read_parents(parents)
+                loaded.fill_in_db_defaults(instance, self.counters)
                 save_base()
         except (_Stale, CounterReserved) as refusal:
             if connections[using].in_atomic_block:
@@ -274,13 +275,15 @@ class Save:
             raise loaded.diagnose(instance, using, refusal.expected) from None
         finally:
             known[SAVE] = outer
-        if not self.wrote_a_table:
+        if not self.wrote_the_row:
             raise RuntimeError(BYPASSED.format("_save_table"))
 
     def __reduce__(self) -> Any:
         return type(None), ()  # A receiver may pickle the instance, to cache it.
 
-    def _transaction(self) -> AbstractContextManager[None]:
+    def _transaction(self, several_steps: object) -> AbstractContextManager[None]:
+        if not (several_steps or self.reverting):
+            return nullcontext()
         if self.new or self.reverting:  # It may read before it writes.
             return writing(self.using, self.instance._meta.label)
         return transaction.atomic(self.using)
@@ -300,10 +303,10 @@ class Save:
             if parent is None or parent._state.adding:
                 continue
             for field in model._meta.concrete_fields:
-                if field.generated or field.attname not in vars(parent):
+                if field.generated or field.attname not in parent.__dict__:
                     continue
                 if _is_unset(instance, field):
-                    vars(instance)[field.attname] = vars(parent)[field.attname]
+                    instance.__dict__[field.attname] = parent.__dict__[field.attname]
             notes(instance)[loaded.COUNTS] = notes(parent).get(loaded.COUNTS, {})
             self.was_read = True
 
@@ -320,44 +323,39 @@ class Save:
             rows = rows.filter(**{f"{link.related_query_name()}__isnull": True})
         return rows.first()
 
-    def write_table(self, table: Any, run: Callable[[], Any]) -> Any:
-        """Write one of the instance's tables, and note what its row now holds."""
+    def wrote_table(self, table: Any, updated: object) -> None:
+        """Once all of the instance's tables are written, note what its row holds."""
         instance = self.instance
+        statement = "_do_update" if updated else "_do_insert"
+        if self.last_statement != statement:
+            raise RuntimeError(BYPASSED.format(statement))
         self.last_statement = ""
-        counters = [
-            field
-            for field in self.counters
-            if field.model is table
-            and (self.update_fields is None or field.name in self.update_fields)
-        ]
-        loaded.fill_in_db_defaults(instance, counters)
-        updated = run()
-        if self.last_statement != (hook := "_do_update" if updated else "_do_insert"):
-            raise RuntimeError(BYPASSED.format(hook))
-        self.wrote_a_table = True
-        if counters:
-            loaded.remember_counts(instance, counters)
-        if pending := dict(notes(instance).get(ADJUSTMENTS, ())):
-            for field in counters:
-                if edit := pending.pop(field.name, None):
-                    edit.apply(instance, self.using)
-            notes(instance)[ADJUSTMENTS] = pending
-        if table is instance._meta.concrete_model:
-            self._wrote_last_table()
-        return updated
-
-    def _wrote_last_table(self) -> None:
-        instance = self.instance
+        if table is not instance._meta.concrete_model:
+            return
+        self.wrote_the_row = True
+        if self.counters:
+            self._wrote_counters()
         loaded.remember_exempt(instance, self.update_fields)
         if self.version:
-            stored = getattr(instance, self.version.attname)
-            loaded.note_written(instance, self.version, stored, self.using)
+            loaded.note_written([instance], self.version, self.using)
         for call in save_calls.get():
             if call.instance is instance:
                 call.written_to = self.using
                 if end_transaction := call.end_transaction:
                     call.end_transaction = None
                     end_transaction()
+
+    def _wrote_counters(self) -> None:
+        """Remember the counts, and make the changes that a form has planned."""
+        instance = self.instance
+        names = self.update_fields
+        written = [f for f in self.counters if names is None or f.name in names]
+        loaded.remember_counts(instance, written)
+        if pending := dict(notes(instance).get(ADJUSTMENTS, ())):
+            for field in written:
+                if edit := pending.pop(field.name, None):
+                    edit.apply(instance, self.using)
+            notes(instance)[ADJUSTMENTS] = pending
 
     def _unedited_exempt(self) -> list[str]:
         """Return the exempt columns to leave out: none, if the caller named them."""
@@ -387,24 +385,31 @@ class Save:
             seen = loaded.seen_version(instance, version)
             expected = {version: seen, **expected}
             values[version] = seen + 1
-        matching = where_equal(rows, expected) if expected else rows
-        if version and not (self.was_read or seen):
-            matching = rows.none()  # A new object must not replace a stored row.
+            if not (self.was_read or seen):
+                rows = rows.none()  # A new object must not replace a stored row.
+        require_equal(rows, expected)
         with snapshot_conflicts(self.using, instance._meta.label, instance.pk):
-            if any(f in values or c.floor_varies for f, c in self.counters.items()):
-                written = {field.name: value for field, value in values.items()}
-                with editing(type(instance), self.using, [(instance, written)]):
-                    updated = run(matching, values)
-            else:
-                updated = run(matching, values)
+            with self._editing(values):
+                updated = run(rows, values)
         if updated and version:
             version.set(instance, seen + 1)
-        elif not updated and expected:
-            key = key_in(rows.model, instance)
-            # A new object with no row goes on to Django's INSERT.
-            if not self.new or rows.filter(pk=key).exists():
-                raise _Stale(expected)
+        # A new object with no row goes on to Django's INSERT.
+        if expected and not updated and (not self.new or self._is_stored(rows.model)):
+            raise _Stale(expected)
         return updated
+
+    def _editing(self, values: Assignments) -> AbstractContextManager[None]:
+        for field, counter in self.counters.items():
+            if field in values or counter.floor_varies:
+                written = {field.name: value for field, value in values.items()}
+                model = type(self.instance)
+                return editing(model, self.using, [(self.instance, written)])
+        return nullcontext()
+
+    @fresh_reads()
+    def _is_stored(self, table: type[Model]) -> bool:
+        rows = table._base_manager.using(self.using)
+        return rows.filter(pk=key_in(table, self.instance)).exists()
 
     def insert(self, table: Any, run: Callable[[], Any]) -> Any:
         """Run one table's INSERT, and give its counters a fresh start."""

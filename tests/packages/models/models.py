@@ -1,6 +1,7 @@
 import pghistory
 import reversion
 from auditlog.registry import auditlog
+from django.contrib.auth.base_user import AbstractBaseUser
 from django.db import models
 from djmoney.models.fields import MoneyField
 from djmoney.models.managers import money_manager
@@ -88,6 +89,10 @@ class Place(Named, SoftDeletableModel, TimeStampedModel):
 
 class Cafe(Place):
     pass
+
+
+class Customer(TimeStampedModel, AbstractBaseUser, Named):
+    USERNAME_FIELD = "name"
 
 
 class Branch(Named, MPTTModel):

@@ -1,6 +1,7 @@
 """Versions and counters beside the packages that projects use."""
 
 import pytest
+from django.contrib.auth.models import update_last_login
 from django.core.management import call_command
 from django.db import connection
 from djmoney.money import Money
@@ -10,6 +11,7 @@ from django_distlock import VersionConflict
 from tests.models.pages import sent
 from tests.packages.models.models import (
     Cafe,
+    Customer,
     Jar,
     Note,
     Offer,
@@ -41,6 +43,15 @@ def test_the_generic_managers_of_model_utils_lock_and_guard():
     assert place.tracker.changed() == {"name": "new"}
     place.delete()
     assert Place.all_objects.get(is_removed=True).version == 3
+
+
+def test_two_logins_of_a_time_stamped_user_do_not_conflict():
+    editor = Customer.objects.create()
+    for customer in Customer.objects.get(), Customer.objects.get():
+        update_last_login(None, customer)
+    editor.save()
+    stored = Customer.objects.get()
+    assert stored.modified > stored.last_login == customer.last_login
 
 
 @pytest.mark.parametrize("model", [Priced, Offer])
