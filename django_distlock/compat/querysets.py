@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from django.core.exceptions import EmptyResultSet, FullResultSet
 from django.db import router
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Lookup, Model, Q, QuerySet
+from django.db.models import BigIntegerField, Lookup, Model, Q, QuerySet
 from django.db.models.expressions import Col
 from django.db.models.sql import Query
 
@@ -69,14 +69,25 @@ def _compares_a_column(condition: Any) -> bool:
     return all(isinstance(side, Col) for side in sides)
 
 
-def require_equal(queryset: QuerySet[Any], values: Mapping[Any, Any]) -> None:
-    """Filter in place on columns of the own table, with less work than filter()."""
-    for field, value in values.items():
-        if value is None:
-            condition = field.get_lookup("isnull")(field.cached_col, True)
-        else:
-            condition = field.get_lookup("exact")(field.cached_col, value)
-        queryset.query.where.add(condition, "AND")
+class _IsInteger(Lookup):  # type: ignore[type-arg]
+    """Compares a resolved column with an ``int``, in far fewer steps than "exact"."""
+
+    lookup_name = "exact"
+    prepare_rhs = False
+
+    def resolve_expression(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        if abs(self.rhs) >= BigIntegerField.MAX_BIGINT:
+            raise EmptyResultSet
+        column, params = compiler.compile(self.lhs)
+        return f"{column} = %s", (*params, self.rhs)
+
+
+def require_version(queryset: QuerySet[Any], field: Any, version: int) -> None:
+    """Filter in place, as every save does, on a column of the queryset's own table."""
+    queryset.query.where.add(_IsInteger(field.cached_col, version), "AND")
 
 
 def compile_on_own_table(

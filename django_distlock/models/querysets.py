@@ -385,7 +385,7 @@ def _raising_versions(add: Callable[..., None]) -> Callable[..., None]:
             add(manager, *objs)
             # It updates through the base manager, which raises versions only if ours.
             if isinstance(model._base_manager, LockingManager):
-                loaded.follow_bump(objs, version, using)
+                loaded.Write(using).bumped(objs, version)
             else:
                 bump(objs, version, using)
 

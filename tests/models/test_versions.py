@@ -104,6 +104,14 @@ def test_a_conflict_carries_its_facts():
     assert not Item.objects.exists()
 
 
+@pytest.mark.parametrize("version", [2**63 - 1, 10**30, -(10**30)])
+def test_a_version_that_no_column_could_hold_is_a_conflict(version):
+    row, _ = two_copies()
+    row.version = version
+    with pytest.raises(VersionConflict):
+        row.save()
+
+
 def test_a_versioned_save_is_one_statement():
     row, _ = two_copies()
     with CaptureQueriesContext(connection) as queries:

@@ -57,8 +57,10 @@ IMMUTABLE = type(None), int, str, date, time, timedelta, float, Decimal, UUID
 Expected = dict["Field[Any, Any]", Any]
 
 
-def remember_counts(instance: Model, fields: Iterable[Field[Any, Any]]) -> None:
+def remember_counts(instance: Model, fields: Collection[Field[Any, Any]]) -> None:
     """Note that the instance's values of these counters are the stored ones."""
+    if not fields:
+        return
     known = notes(instance)
     # A new dict, since copies of the instance share the old one.
     counts = known[COUNTS] = dict(known.get(COUNTS, ()))
@@ -196,33 +198,6 @@ def note_current(instance: Model) -> None:
         known.pop(key, None)
 
 
-def note_written(instances: Iterable[Model], field: VersionField, using: str) -> None:
-    """Note that each instance has just stored the version that it now has."""
-    savepoint = note_version_write(field, using)
-    for instance in instances:
-        note_current(instance)
-        if savepoint:
-            note_uncommitted(instance, savepoint, using)
-
-
-def note_uncommitted(instance: Model, savepoint: Savepoint, using: str) -> None:
-    """Make copies of the instance stale if its last write is rolled back."""
-    row = type(instance), instance.pk, using
-    notes(instance)[UNCOMMITTED] = _Uncommitted([savepoint], row=row)
-
-
-def follow_bump(instances: Iterable[Model], field: VersionField, using: str) -> None:
-    """Add one to each instance's version, as was done to its row's, unchecked."""
-    distinct = {id(each): each for each in instances if field.attname in vars(each)}
-    savepoint = note_version_write(field, using)
-    restore_each_on_rollback(distinct.values(), using)
-    for instance in distinct.values():
-        field.set(instance, getattr(instance, field.attname) + 1)
-        earlier = notes(instance).get(UNCOMMITTED)
-        if savepoint and not (earlier and earlier.may_be_undone()):
-            note_uncommitted(instance, savepoint, using)
-
-
 class _Checkpoint:
     """An instance's version and counters before a write, for when it is undone.
 
@@ -254,42 +229,59 @@ class _Checkpoint:
             instance._state.adding = self._adding
 
 
-def _open_log(using: str) -> UndoLog | None:
-    """Return the undo log of the open transaction, or None in autocommit."""
-    connection = connections[using]
-    if connection.autocommit or connection.get_autocommit():  # That one connects.
-        return None
-    transaction_of(connection)  # It tells the log of rollbacks.
-    return undo_log(connection)
+class Write:
+    """Keeps instances in step with a write to their rows, and with its rollback."""
+
+    def __init__(self, using: str) -> None:
+        self.using = using
+        #: The undo log of the open transaction. Autocommit needs none.
+        self.log: UndoLog | None = None
+        connection = connections[using]
+        if not (connection.autocommit or connection.get_autocommit()):  # It connects.
+            transaction_of(connection)  # It tells the log of rollbacks.
+            self.log = undo_log(connection)
+
+    def will_change(self, instance: Model, others: Iterable[str] = ()) -> None:
+        """Have a rollback restore its version, its counters and these attributes."""
+        if self.log:
+            restorers = self.log.current.restorers
+            # Keyed by its state, since instances of one row are equal to each other.
+            if instance._state not in restorers:
+                restorers[instance._state] = _Checkpoint(instance, others).restore
+
+    def raises(self, version: VersionField) -> None:
+        """Have later reads of the table's versions marked as uncommitted."""
+        if self.log:
+            self.log.note_write(version.model)
+
+    def stored(self, instance: Model, version: VersionField) -> None:
+        """Note that the instance has stored the version that it now has."""
+        note_current(instance)
+        self._mark(instance, version)
+
+    def bumped(self, instances: Iterable[Model], version: VersionField) -> None:
+        """Add one to each instance's version, as was done to its row's, unchecked."""
+        for instance in {id(each): each for each in instances}.values():
+            if version.attname in instance.__dict__:
+                self.will_change(instance)
+                version.set(instance, getattr(instance, version.attname) + 1)
+                earlier = notes(instance).get(UNCOMMITTED)
+                if not (earlier and earlier.may_be_undone()):
+                    self._mark(instance, version)
+
+    def _mark(self, instance: Model, version: VersionField) -> None:
+        """Make copies of the instance stale if this write is rolled back."""
+        if self.log:
+            self.raises(version)
+            row = type(instance), instance.pk, self.using
+            notes(instance)[UNCOMMITTED] = _Uncommitted([self.log.current], row=row)
 
 
 def restore_on_rollback(
     instance: Model, using: str, others: Iterable[str] = ()
 ) -> None:
-    """Call it before changing what an instance knows of its row.
-
-    ``others`` names attributes to put back besides its version and its counters.
-    """
-    restore_each_on_rollback([instance], using, others)
-
-
-def restore_each_on_rollback(
-    instances: Iterable[Model], using: str, others: Iterable[str] = ()
-) -> None:
-    if log := _open_log(using):
-        restorers = log.current.restorers
-        for instance in instances:
-            # Keyed by its state, since instances of one row are equal to each other.
-            if instance._state not in restorers:
-                restorers[instance._state] = _Checkpoint(instance, others).restore
-
-
-def note_version_write(version: VersionField, using: str) -> Savepoint | None:
-    """Call it when raising versions, so that later reads of them are marked."""
-    if not (log := _open_log(using)):
-        return None
-    log.note_write(version.model)
-    return log.current
+    """Call it before changing what an instance knows of its row."""
+    Write(using).will_change(instance, others)
 
 
 class _Uncommitted:

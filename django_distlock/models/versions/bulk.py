@@ -135,7 +135,7 @@ def _update_versions(
     version = version_field(model)
     if version is None or are_exempt(model, values):
         return run(**values)
-    loaded.note_version_write(version, using)
+    loaded.Write(using).raises(version)
     seen = values.get(version.name)
     if checking := isinstance(seen, SeenVersion):
         del values[version.name]
@@ -202,29 +202,16 @@ def update_each(
             count = _raise_versions(version, using, keys_of(version.model, objs))
         else:  # Django goes on to call update(), which raises the versions.
             count = run(objs, [n for n in names if not version or n != version.name])
-    _remember_each(objs, using, counters, names)
-    if version:
-        # An object that was built by hand has not seen its row, and keeps its 0.
-        current = {
-            id(obj): obj
-            for obj in objs
-            if getattr(obj, version.attname) or not obj._state.adding
-        }
-        for obj in current.values():
-            version.set(obj, loaded.seen_version(obj, version) + 1)
-        loaded.note_written(current.values(), version, using)
-    return count
-
-
-def _remember_each(
-    objs: list[Any], using: str, counters: Collection[Any], names: list[str] | None
-) -> None:
-    """Note that the objects' counters and exempt fields are now the stored ones."""
-    loaded.restore_each_on_rollback(objs, using)
-    for obj in objs:
-        if counters:
-            loaded.remember_counts(obj, counters)
+    write = loaded.Write(using)
+    for obj in {id(obj): obj for obj in objs}.values():
+        write.will_change(obj)
+        loaded.remember_counts(obj, counters)
         loaded.remember_exempt(obj, names)
+        # An object that was built by hand has not seen its row, and keeps its 0.
+        if version and (getattr(obj, version.attname) or not obj._state.adding):
+            version.set(obj, loaded.seen_version(obj, version) + 1)
+            write.stored(obj, version)
+    return count
 
 
 def _editing_each(
@@ -297,8 +284,9 @@ def create(
     using = rows.db
     version = version_field(model)
     counters = counters_of(model)
-    loaded.restore_each_on_rollback(objs, using)
+    write = loaded.Write(using)
     for obj in objs:
+        write.will_change(obj)
         loaded.fill_in_db_defaults(obj, counters)
     # These may have the keys of deleted rows, whose records they must not inherit.
     reusing = [obj for obj in objs if counters and loaded.may_reuse_key(obj, model)]
@@ -324,9 +312,11 @@ def create(
             for counter in counters.values():
                 new = objs if counter.journal else reusing
                 journal.record_inserts(counter, using, keys_of(model, new))
-    _remember_each(objs, using, counters, None)
-    if version and not replacing:
-        loaded.note_written(objs, version, using)
+    for obj in objs:
+        loaded.remember_counts(obj, counters)
+        loaded.remember_exempt(obj)
+        if version and not replacing:
+            write.stored(obj, version)
 
 
 def _insert(
@@ -401,12 +391,13 @@ def _upsert(
         return
     _raise_versions(version, table.db, keys)
     stored = read_locked(table, keys, [version.attname])
+    write = loaded.Write(table.db)
     for obj, old in zip(objs, seen, strict=True):
         new = stored.get(key_in(table.model, obj), {}).get(version.attname)
         # An object is current if its row is new, or had the version that it read.
         if new in (1, old + 1):
             version.set(obj, new)
-            loaded.note_written([obj], version, table.db)
+            write.stored(obj, version)
 
 
 @fresh_reads()
@@ -444,7 +435,7 @@ def _matching_keys(
 
 
 def _raise_versions(version: VersionField, using: str, keys: Iterable[Any]) -> int:
-    loaded.note_version_write(version, using)
+    loaded.Write(using).raises(version)
     table = _table(version.model, using)
     plus_one = {version.name: F(version.name) + 1}
     return sum(table.filter(pk__in=b).update(**plus_one) for b in batches(sorted(keys)))
@@ -453,4 +444,4 @@ def _raise_versions(version: VersionField, using: str, keys: Iterable[Any]) -> i
 def bump(objs: Sequence[Model], version: VersionField, using: str) -> None:
     """Raise the versions of some rows, unchecked."""
     _raise_versions(version, using, keys_of(version.model, objs))
-    loaded.follow_bump(objs, version, using)
+    loaded.Write(using).bumped(objs, version)

@@ -9,7 +9,7 @@ If that finds no row, the save raises ``VersionConflict``. Django calls back int
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -28,7 +28,7 @@ from django_distlock.compat.models import (
     notes,
 )
 from django_distlock.compat.packages import is_from_history
-from django_distlock.compat.querysets import require_equal
+from django_distlock.compat.querysets import require_version
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.db.undo import logs_with_writes
@@ -147,8 +147,8 @@ def _call_save(instance: Model, save: Callable[[], R], undo_on: str | None) -> R
     outer = save_calls.get()
     token = save_calls.set((*outer, call))
     try:
-        same = (each for each in outer if each.instance is instance)
-        if not undo_on or any(each.end_transaction for each in same):
+        undoing = [each for each in outer if each.end_transaction]
+        if not undo_on or any(each.instance is instance for each in undoing):
             return save()
         with ExitStack() as stack:
             stack.enter_context(writing(undo_on, instance._meta.label))
@@ -257,15 +257,11 @@ class Save:
         known[SAVE] = self
         adjusting = ADJUSTMENTS in known and any(known[ADJUSTMENTS].values())
         try:
-            with self._transaction(several_steps=parents or adjusting):
-                loaded.restore_on_rollback(instance, using)
-                if self.reverting:
-                    known[REVERTED] = True  # Its later saves are checked as usual.
-                    self.was_read = loaded.keep_from_row(instance, using, lock=True)
-                elif self.new and parents:
-                    self._read_parents(parents)
-                loaded.fill_in_db_defaults(instance, self.counters)
-                save_base()
+            if parents or adjusting or self.reverting:
+                with self._transaction():
+                    self._write(save_base, parents)
+            else:
+                self._write(save_base, parents)
         except (_Stale, CounterReserved) as refusal:
             if connections[using].in_atomic_block:
                 # Django assumes the worst of any error, but nothing was written.
@@ -281,12 +277,23 @@ class Save:
     def __reduce__(self) -> Any:
         return type(None), ()  # A receiver may pickle the instance, to cache it.
 
-    def _transaction(self, several_steps: object) -> AbstractContextManager[None]:
-        if not (several_steps or self.reverting):
-            return nullcontext()
+    def _transaction(self) -> AbstractContextManager[None]:
         if self.new or self.reverting:  # It may read before it writes.
             return writing(self.using, self.instance._meta.label)
         return transaction.atomic(self.using)
+
+    def _write(self, save_base: Callable[[], None], parents: dict[Any, Any]) -> None:
+        instance = self.instance
+        self.write = loaded.Write(self.using)
+        self.write.will_change(instance)
+        if self.reverting:
+            notes(instance)[REVERTED] = True  # Its later saves are checked as usual.
+            self.was_read = loaded.keep_from_row(instance, self.using, lock=True)
+        elif self.new and parents:
+            self._read_parents(parents)
+        if self.new and self.counters:
+            loaded.fill_in_db_defaults(instance, self.counters)
+        save_base()
 
     def _read_parents(self, parents: dict[type[Model], Any]) -> None:
         """Fill in what ``Child(parent_ptr=parent)`` does not say of the parent's row.
@@ -337,7 +344,7 @@ class Save:
             self._wrote_counters()
         loaded.remember_exempt(instance, self.update_fields)
         if self.version:
-            loaded.note_written([instance], self.version, self.using)
+            self.write.stored(instance, self.version)
         for call in save_calls.get():
             if call.instance is instance:
                 call.written_to = self.using
@@ -357,39 +364,26 @@ class Save:
                     edit.apply(instance, self.using)
             notes(instance)[ADJUSTMENTS] = pending
 
-    def _unedited_exempt(self) -> list[str]:
-        """Return the exempt columns to leave out: none, if the caller named them."""
-        if not (self.version and self.was_read):
-            return []
-        # Django names every loaded field, the version too, if some are deferred.
-        if self.update_fields and self.version.name not in self.update_fields:
-            return []
-        return loaded.unchanged_exempt(self.instance)
-
     def update(self, rows: QuerySet[Any], values: Assignments, run: Update) -> Any:
         """Run one table's UPDATE, on condition that the row is as it was read."""
         instance = self.instance
         version = self.version
         self.last_statement = "_do_update"
-        counters = [field for field in self.counters if field in values]
-        expected, unchanged = loaded.changed_counts(
-            instance, counters, was_read=self.was_read
-        )
-        if exempt := self._unedited_exempt():
-            unchanged += [field for field in values if field.attname in exempt]
-        for field in unchanged:
-            del values[field]
+        if loaded.EXEMPT in notes(instance):
+            self._leave_out_exempt(values)
+        expected: Expected = {}
         if version and version.model is not rows.model:
             version = None  # It is in another of the instance's tables.
         if version:
-            seen = loaded.seen_version(instance, version)
-            expected = {version: seen, **expected}
+            seen = expected[version] = loaded.seen_version(instance, version)
             values[version] = seen + 1
+            require_version(rows, version, seen)
             if not (self.was_read or seen):
                 rows = rows.none()  # A new object must not replace a stored row.
-        require_equal(rows, expected)
         with snapshot_conflicts(self.using, instance._meta.label, instance.pk):
-            with self._editing(values):
+            if self.counters:
+                updated = self._update_counters(rows, values, run, expected)
+            else:
                 updated = run(rows, values)
         if updated and version:
             version.set(instance, seen + 1)
@@ -398,13 +392,36 @@ class Save:
             raise _Stale(expected)
         return updated
 
-    def _editing(self, values: Assignments) -> AbstractContextManager[None]:
-        for field, counter in self.counters.items():
-            if field in values or counter.floor_varies:
-                written = {field.name: value for field, value in values.items()}
-                model = type(self.instance)
-                return editing(model, self.using, [(self.instance, written)])
-        return nullcontext()
+    def _leave_out_exempt(self, values: Assignments) -> None:
+        """Leave out the unedited exempt fields, unless the caller has named them."""
+        if not (self.version and self.was_read):
+            return
+        # Django names every loaded field, the version too, if some are deferred.
+        if self.update_fields and self.version.name not in self.update_fields:
+            return
+        unchanged = loaded.unchanged_exempt(self.instance)
+        for field in [field for field in values if field.attname in unchanged]:
+            del values[field]
+
+    def _update_counters(
+        self, rows: QuerySet[Any], values: Assignments, run: Update, expected: Expected
+    ) -> Any:
+        """Leave out unedited counts, and add the others' old ones to ``expected``."""
+        instance = self.instance
+        counters = [field for field in self.counters if field in values]
+        counts, unchanged = loaded.changed_counts(
+            instance, counters, was_read=self.was_read
+        )
+        for field in unchanged:
+            del values[field]
+        if counts:
+            expected |= counts
+            rows = rows.filter(**{field.attname: counts[field] for field in counts})
+        if not any(f in values or c.floor_varies for f, c in self.counters.items()):
+            return run(rows, values)
+        written = {field.name: value for field, value in values.items()}
+        with editing(type(instance), self.using, [(instance, written)]):
+            return run(rows, values)
 
     @fresh_reads()
     def _is_stored(self, table: type[Model]) -> bool:
