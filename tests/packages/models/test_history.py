@@ -1,6 +1,7 @@
 """Packages that record changes, revert them, or repeat a transaction."""
 
 import pickle
+import threading
 
 import pgtransaction
 import pgtrigger
@@ -10,7 +11,7 @@ from auditlog.models import LogEntry
 from pghistory.models import Context
 from reversion.models import Version
 
-from django_distlock import VersionConflict
+from django_distlock import StaleSnapshot, VersionConflict, lock
 from tests.models.pages import sent
 from tests.packages.models.models import (
     Audited,
@@ -120,3 +121,45 @@ def test_pgtransaction_retries_a_serialization_failure(write):
     assert pickle.loads(pickle.dumps(caught.value)).model == "models.Product"
     pgtransaction.atomic(isolation_level="REPEATABLE READ", retry=1)(work)()
     assert len(tries) == 3
+
+
+@pytest.mark.stores("postgresql")
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+def test_pgtransaction_retries_a_lock_that_came_after_the_snapshot(level):
+    Product.objects.create()
+    cached, tries = [], []
+
+    def work():
+        tries.append(len(tries))
+        if not cached:  # So only a first try reads before it locks.
+            cached.append(Product.objects.get().pk)
+        with lock(f"product:{cached[0]}"):
+            Product.objects.update(name="stored")
+
+    with pytest.raises(StaleSnapshot):
+        pgtransaction.atomic(isolation_level=level)(work)()
+    cached.clear()
+    pgtransaction.atomic(isolation_level=level, retry=3)(work)()
+    assert (len(tries), Product.objects.get().name) == (3, "stored")
+
+
+@pytest.mark.stores("postgresql")
+def test_pgtransaction_retries_a_deadlock_between_locked_rows():
+    keys = [Product.objects.create(sku=sku).pk for sku in "ab"]
+    both_in, one_won, tries = threading.Barrier(2), threading.Event(), []
+
+    @pgtransaction.atomic(retry=1)
+    def cross(first, second):
+        is_retry = first in tries
+        tries.append(first)
+        assert not is_retry or one_won.wait(30)
+        with Product.objects.locked(pk=first):
+            if not is_retry:
+                both_in.wait(30)
+            Product.objects.modify(id, pk=second)
+        one_won.set()
+
+    for thread in in_thread(cross, *keys), in_thread(cross, *reversed(keys)):
+        thread.result(60)
+    assert len(tries) == 3
+    assert [product.version for product in Product.objects.all()] == [2, 2]
