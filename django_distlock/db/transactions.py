@@ -65,7 +65,6 @@ class Transaction:
         _all.add(self)
         if connection.connection is not None and not connection.autocommit:
             maybe_open.add(id(self))  # It began before we were needed.
-            self.fence.began()
 
     def is_open(self) -> bool:
         """Whether the application, not just a test case, is in a transaction."""

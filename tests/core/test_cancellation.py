@@ -178,3 +178,23 @@ def test_a_write_after_a_break_from_a_generator_that_held_a_lock(
 
     main()
     assert Tally.objects.count() == 10
+
+
+def test_and_one_in_the_middle_of_which_the_generator_is_closed():
+    async def rows():
+        async with lock("a"):
+            yield
+
+    @async_to_sync
+    async def main():
+        abandoned = rows()
+        await anext(abandoned)
+        writing = asyncio.create_task(asyncio.to_thread(work.run))
+        await asyncio.to_thread(work.has_stopped.wait, 20)
+        await abandoned.aclose()
+        work.may_go_on.set()
+        await writing
+
+    work = LateWork(Tally.objects.create, lambda _: Tally.objects.create())
+    main()
+    assert (work.error, Tally.objects.count()) == (None, 2)

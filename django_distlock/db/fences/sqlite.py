@@ -121,6 +121,7 @@ class SQLiteFence(Fence):
     def connected(self) -> None:
         super().connected()
         self.files = RecordFiles(self.connection.settings_dict["NAME"])
+        #: If we did not see the transaction begin, any change may have been its own.
         self._changes_at_begin = 0
         #: The files that tell later holders to wait for the open transaction.
         self._in_transaction: Records = set()
