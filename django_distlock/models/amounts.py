@@ -66,6 +66,11 @@ def round_exactly(number: Decimal, places: int, rounding: str | None = None) -> 
     return number.quantize(Decimal((0, (1,), -places)), rounding, EXACT)
 
 
+def plainly(amount: Amount) -> str:
+    """Return an amount as text, with no exponent and no trailing zeros."""
+    return f"{Decimal(amount).normalize(EXACT):f}"
+
+
 def add(one: Amount, other: Amount) -> Amount:
     if isinstance(one, int) and isinstance(other, int):
         return one + other

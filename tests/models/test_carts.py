@@ -1,7 +1,7 @@
 """Editing a reservation, repeats that say so, and what is on hand."""
 
 import pickle
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from decimal import Decimal
 
@@ -28,7 +28,14 @@ from django_distlock.models.tables.counters import ReservedAmount
 from django_distlock.signals import reservation_ended
 from tests.app.counter_models import Bin, Crate, Purse, StockRecord, Ticket, Ware
 from tests.app.models import Item
-from tests.support.counters import audit, await_row_waiter, expire, state, stored
+from tests.support.counters import (
+    audit,
+    await_row_waiter,
+    expire,
+    numbers,
+    state,
+    stored,
+)
 from tests.support.locks import together
 
 on_servers = pytest.mark.stores("postgresql", "mysql")
@@ -167,6 +174,23 @@ def test_an_edit_takes_back_what_has_expired_and_drops_a_deleted_row(wares):
     assert (cart.amounts, stored(tea)) == ({tea.pk: 10}, [0])
 
 
+@pytest.mark.parametrize("total", [1, 10])
+def test_a_deadline_that_passes_during_an_edit_makes_and_loses_nothing(wares, total):
+    def pass_the_deadline(execute, sql, *args):
+        if "outcome" in sql and sql.startswith("SELECT"):  # It has read the clock.
+            later.enter_context(testing.advance("16m"))
+        return execute(sql, *args)
+
+    tea = wares[0]
+    cart = tea.reserve_stock(5)
+    tea.reserve_stock(5)
+    with ExitStack() as later:
+        with connection.execute_wrapper(pass_the_deadline):
+            assert cart.change(total, where=Q(stock__gte=0))
+        Reservation.objects.sweep()
+    assert stored(tea) == [10]
+
+
 @pytest.mark.parametrize("unseen", [False, True])
 def test_an_old_instance_ends_what_is_held_now(wares, monkeypatch, unseen):
     if unseen:  # As if the edit came just before the lock.
@@ -277,6 +301,22 @@ def test_a_count_that_waited_for_a_reservation_sees_it(wares, spawn, way):
         count.result()
     held.cancel()
     assert stored(tea) == [10]
+
+
+@on_servers
+def test_a_long_feed_locks_its_rows_in_key_order(spawn):
+    with connection.cursor() as cursor:
+        rows = f"SELECT n + 1000000, 0, true FROM {numbers(9000)}"
+        cursor.execute(f"INSERT INTO app_ware (id, stock, on_sale) {rows}")
+        if connection.vendor == "mysql":  # So that it knows the table to be large.
+            cursor.execute("ANALYZE TABLE app_ware")
+    backwards = range(1_001_200, 1_000_000, -1)
+    with transaction.atomic():
+        Ware(pk=backwards[-1]).add_stock(1)
+        feed = spawn(Ware.add_stock_many, dict.fromkeys(backwards, 1))
+        await_row_waiter()
+        assert Ware.objects.select_for_update(nowait=True).get(pk=backwards[0])
+    assert feed.result()
 
 
 def upsert(row):

@@ -47,3 +47,13 @@ def audit(*arguments):
     """Return what ``distlock_audit`` prints, or raise if it finds anything."""
     call_command("distlock_audit", *arguments, stdout=(out := StringIO()))
     return out.getvalue()
+
+
+def numbers(count):
+    """Return SQL for a table whose column ``n`` runs from 1 to ``count``."""
+    if connection.vendor == "postgresql":
+        return f"generate_series(1, {count}) AS n"
+    # MySQL limits how deep a query recurses, so multiply two short lists.
+    short = "s(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM s WHERE i < 999)"
+    pairs = f"SELECT a.i * 1000 + b.i + 1 AS n FROM s a, s b WHERE a.i * 1000 < {count}"
+    return f"(WITH RECURSIVE {short} {pairs}) numbers WHERE n <= {count}"

@@ -48,7 +48,7 @@ def await_waiters(name, count=1):
     eventually(lambda: len(listed(name, "waiting")) == count)
 
 
-def together(spawn, jobs):
+def together(spawn, jobs, timeout=60):
     """Start each job in a process of its own at one moment, and return the results."""
 
     def when_told(job):
@@ -60,7 +60,7 @@ def together(spawn, jobs):
         peer.result()
     for peer in peers:
         peer.resume()
-    return [peer.result() for peer in peers]
+    return [peer.result(timeout) for peer in peers]
 
 
 def switch_off_fence():

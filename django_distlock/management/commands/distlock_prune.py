@@ -26,7 +26,7 @@ from django_distlock.models.tables.counters import (
     ReservedAmount,
     UsedKey,
     has_reservations,
-    to_microseconds,
+    to_datetime,
 )
 
 BATCH = 1000
@@ -77,10 +77,11 @@ class Command(LockCommand):
 
 
 def _old_reservations(using: str, cutoff: int) -> QuerySet[Reservation]:
-    ended = Q(ended__lt=cutoff)
-    never_swept = Q(state=HELD, expires__lt=cutoff)
-    undated = ~Q(state=HELD) & Q(ended=None, created__lt=cutoff)
-    old = Reservation.objects.using(using).filter(ended | never_swept | undated)
+    # One with no ``ended`` was never swept, or is older than that column.
+    ended = Q(ended__lt=cutoff) | Q(ended=None, expires__lt=cutoff)
+    if _dated_since(using, cutoff):
+        ended |= Q(ended=None) & ~Q(state=HELD)
+    old = Reservation.objects.using(using).filter(ended)
     # One that the project refers to stays, or its deletion might take an order along.
     for relation in Reservation._meta.get_fields(include_hidden=True):
         table: Any = relation.related_model
@@ -93,12 +94,16 @@ def _old_reservations(using: str, cutoff: int) -> QuerySet[Reservation]:
     return old
 
 
+def _dated_since(using: str, cutoff: int) -> bool:
+    """Return whether all records that have no date are older than the cutoff."""
+    migrations = MigrationRecorder(connections[using]).migration_qs
+    dating = migrations.filter(app="django_distlock", name="0006_carts")
+    return dating.filter(applied__lt=to_datetime(cutoff)).exists()
+
+
 def _old_keys(using: str, cutoff: int) -> QuerySet[UsedKey]:
     old = Q(used__lt=cutoff)
-    # A key that has no date was used before the migration that added the column.
-    migrations = MigrationRecorder(connections[using]).migration_qs
-    dating = migrations.filter(app="django_distlock", name__endswith="_carts").first()
-    if dating and (to_microseconds(dating.applied) or 0) < cutoff:
+    if _dated_since(using, cutoff):
         old |= Q(used=None)
     return UsedKey.objects.using(using).filter(old).exclude(id__startswith=RENAMED)
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 from uuid import UUID
@@ -23,7 +22,7 @@ from django.utils.functional import Promise
 
 from django_distlock.compat.querysets import compile_on_own_table
 from django_distlock.exceptions import ReservationEnded, Shortage
-from django_distlock.models.amounts import EXACT, Amount, negate, total
+from django_distlock.models.amounts import Amount, negate, plainly, total
 from django_distlock.models.counters import HELD, Reservation
 from django_distlock.models.counters.column import SQL, CounterColumn, database_of
 from django_distlock.models.counters.ledger import MAX_NAMED
@@ -278,8 +277,5 @@ def _parse_ttl(text: str) -> float:
 
 def to_json(counter: CounterColumn, amounts: Mapping[Any, Amount]) -> str:
     """Return rows and amounts as text that is the same however they were spelled."""
-    spelled = {
-        counter.pk.to_object_id(pk): f"{Decimal(amount).normalize(EXACT):f}"
-        for pk, amount in amounts.items()
-    }
-    return json.dumps(dict(sorted(spelled.items())))
+    spelled = {counter.pk.to_object_id(pk): plainly(n) for pk, n in amounts.items()}
+    return json.dumps(spelled, sort_keys=True)

@@ -54,6 +54,15 @@ def lock_clause(connection: BaseDatabaseWrapper) -> str:
     return " FOR UPDATE" if connection.features.has_select_for_update else ""
 
 
+def by_primary_key(connection: BaseDatabaseWrapper, model: type[models.Model]) -> str:
+    """Return a model's table, for a statement that names its rows by their keys."""
+    table = connection.ops.quote_name(model._meta.db_table)
+    # MySQL would rather scan a small table, and so lock rows that were not named.
+    if connection.vendor == "mysql" and model._meta.managed:
+        return f"{table} FORCE INDEX (PRIMARY)"
+    return table
+
+
 def reads_from_snapshot(connection: BaseDatabaseWrapper) -> bool:
     """Return whether a plain read may show less than a lock has waited for.
 
@@ -97,6 +106,7 @@ class RowState(NamedTuple):
 class Fragments:
     """The parts of a counter's statements, on one kind of database."""
 
+    #: The table, to be searched by primary key.
     table: str
     column: str
     #: The column, with null as zero.
@@ -243,7 +253,11 @@ class CounterColumn:
         if self.pk.composite and connection.vendor == "sqlite":
             marks = f"VALUES {marks}"
         params = [param for pk in pks for param in self.pk.params(pk, connection)]
-        return f"({self.sql(connection).pk}) IN ({marks})", params
+        test = f"({self.sql(connection).pk}) IN ({marks})"
+        if connection.vendor == "mysql":
+            # MariaDB would make a join of a long list, and lock in the list's order.
+            test = f"({test} OR FALSE)"
+        return test, params
 
     def sql(self, connection: BaseDatabaseWrapper) -> Fragments:
         if connection.vendor not in self._fragments:
@@ -254,7 +268,7 @@ class CounterColumn:
             if self.floor_varies:
                 floor = compile_on_own_table(self.model, self.floor, connection)
             self._fragments[connection.vendor] = Fragments(
-                table=quote(self.model._meta.db_table),
+                table=by_primary_key(connection, self.model),
                 column=column,
                 value=f"COALESCE({column}, 0)" if self.field.null else column,
                 pk=self.pk.columns(connection),

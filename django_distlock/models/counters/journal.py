@@ -135,7 +135,9 @@ def refuse_if_reserved(counter: CounterColumn, using: str, pks: Iterable[Any]) -
         return
     values = lock_values(counter, using, pks)
     for shares in counter.records(ReservedAmount.objects.using(using), values):
-        if found := list(latest(shares).values_list("object_id", "amount")):
+        amounts = shares.values_list("object_id", "amount")
+        # The plain read is first, since locking a share could deadlock with its sale.
+        if found := amounts or latest(amounts):
             first = found[0][0]
             held = total(amount for object_id, amount in found if object_id == first)
             pk = counter.pk.from_object_id(first)

@@ -92,6 +92,8 @@ class LockedRows:
         self.found = counter.read(self.connection, pks, lock=True) if pks else {}
         self.values = {pk: row.value for pk, row in self.found.items()}
         self.movements: list[Movement] = []
+        #: The ids of the reservations that have been locked.
+        self.reservations: list[int] = []
 
     @cached_property
     def now(self) -> int:
@@ -101,6 +103,7 @@ class LockedRows:
     def lock_reservation(self, pk: int, giving_back: bool = False) -> LockedReservation:
         stored = LockedReservation(self.connection, pk, giving_back)
         self.now = stored.now
+        self.reservations.append(pk)
         return stored
 
     def require(self, pks: Iterable[Any], model: Any) -> None:
@@ -122,15 +125,9 @@ class LockedRows:
             self.values[pk] = add(self.values[pk], amount)
             self.movements.append(Movement(pk, amount, self.values[pk], cause))
 
-    def note(self, pks: Sequence[Any], cause: Cause) -> None:
-        """Keep a caller's note for rows that do not change, and need not be locked."""
-        if not self.counter.journal:
-            return
-        others = self.counter.read(self.connection, set(pks) - self.asked)
-        values = self.values | {pk: row.value for pk, row in others.items()}
-        self.movements += [
-            Movement(pk, 0, values[pk], cause) for pk in pks if pk in values
-        ]
+    def note(self, pk: Any, value: Amount, cause: Cause) -> None:
+        """Keep a caller's note for a row that does not change."""
+        self.movements.append(Movement(pk, 0, value, cause))
 
     def free(self, pk: Any) -> Amount:
         """Return how much can be taken from a row that has a floor."""
@@ -210,7 +207,9 @@ class LockedRows:
     def _expired(self, pks: Iterable[Any]) -> list[QuerySet[ReservedAmount]]:
         if not has_reservations(self.using):
             return []
-        return self.counter.records(overdue(self.using), pks)
+        # One that was in time when it was locked stays so, though the clock runs on.
+        expired = overdue(self.using).exclude(reservation__in=self.reservations)
+        return self.counter.records(expired, pks)
 
     def any_expired(self, pks: Iterable[Any]) -> bool:
         return any(expired.exists() for expired in self._expired(pks))

@@ -26,6 +26,7 @@ from django_distlock.models.amounts import Amount
 from django_distlock.models.counters import EXPIRED, HELD, Reservation, counter_named
 from django_distlock.models.counters.column import (
     CounterColumn,
+    by_primary_key,
     lock_clause,
     reads_from_snapshot,
 )
@@ -88,7 +89,7 @@ def select(
 ) -> list[Any]:
     rows = []
     for batch in batches(ids):
-        source = f"{_by_id(connection, table)} WHERE id IN ({marks(batch)})"
+        source = f"{by_primary_key(connection, table)} WHERE id IN ({marks(batch)})"
         rows += run(connection, f"SELECT {columns} FROM {source}{ending}", batch)
     return rows
 
@@ -112,15 +113,9 @@ def update(
 ) -> None:
     texts, params = spell(values.values())
     changes = ", ".join(map("{} = {}".format, values, texts))
-    sql = f"UPDATE {_by_id(connection, table)} SET {changes}"
+    sql = f"UPDATE {by_primary_key(connection, table)} SET {changes}"
     for batch in batches(ids):
         run(connection, f"{sql} WHERE id IN ({marks(batch)})", [*params, *batch])
-
-
-def _by_id(connection: BaseDatabaseWrapper, table: type[Model]) -> str:
-    if connection.vendor == "mysql":  # It would scan a small table, and lock all of it.
-        return f"{table._meta.db_table} FORCE INDEX (PRIMARY)"
-    return table._meta.db_table
 
 
 def share_columns(
@@ -147,6 +142,17 @@ def insert_shares(
         for pk, amount in amounts.items()
     ]
     insert(connection, ReservedAmount, rows)
+
+
+def resize_shares(
+    connection: BaseDatabaseWrapper, amounts: Mapping[int, Amount]
+) -> None:
+    table = by_primary_key(connection, ReservedAmount)
+    for ids in batches(list(amounts)):
+        cases = " WHEN %s THEN %s" * len(ids)
+        pairs = [param for pk in ids for param in (pk, amounts[pk])]
+        sql = f"UPDATE {table} SET amount = CASE id{cases} END"
+        run(connection, f"{sql} WHERE id IN ({marks(ids)})", [*pairs, *ids])
 
 
 def _if_overdue(connection: BaseDatabaseWrapper) -> str:

@@ -16,7 +16,7 @@ from django.db.models import QuerySet
 
 from django_distlock.compat.caches import fresh_reads
 from django_distlock.db.transactions import writing
-from django_distlock.models.amounts import Amount, subtract, total
+from django_distlock.models.amounts import Amount, plainly, subtract, total
 from django_distlock.models.counters import (
     CANCELLED,
     CONFIRMED,
@@ -43,8 +43,8 @@ from django_distlock.models.counters.records import (
     LockedReservation,
     delete_shares,
     insert_shares,
+    resize_shares,
     select,
-    update,
 )
 from django_distlock.models.tables.counters import ReservedAmount
 from django_distlock.utils import batches
@@ -85,33 +85,42 @@ def _set_totals(
     edit: Change, totals: dict[Any, Amount], rows: LockedRows, stored: LockedReservation
 ) -> None:
     counter = edit.counter
-    shares = {rows.pk_of(share): share for share in stored.shares}
-    held = {pk: rows.amount_of(share) for pk, share in shares.items()}
-    changed = {pk: n for pk, n in totals.items() if n != held.get(pk, 0)}
-    if not changed:
-        return
-    amounts = {}
-    for pk, wanted in changed.items():
-        difference = subtract(held.get(pk, 0), wanted)
-        if pk not in shares or rows.owns(shares[pk]):
-            amounts[pk] = difference
-        elif difference < 0:  # Its row was deleted, so it can only get less.
+    by_object_id = {share.object_id: share for share in stored.shares}
+    reserved = json.loads(stored.reserved)
+    differences: dict[Any, Amount] = {}
+    joining = {}
+    resized = {}
+    dropped = []
+    for pk, wanted in totals.items():
+        object_id = counter.pk.to_object_id(pk)
+        share = by_object_id.get(object_id)
+        held = rows.amount_of(share) if share else 0
+        if wanted == held:
+            continue
+        if share is None or rows.owns(share):
+            differences[pk] = subtract(held, wanted)
+        elif wanted > held:  # Its row was deleted, so it can only get less.
             raise ledger.no_such_rows(counter.model, [pk])
-    edit.amounts = amounts
-    writes.check(edit, rows)
-    for pk, amount in amounts.items():
-        kind = "release" if amount > 0 else "reserve"
-        rows.add(pk, amount, Cause(kind, stored.key, edit.note, stored.pk))
+        reserved[object_id] = plainly(wanted)
+        if share is None:
+            joining[pk] = wanted
+        elif wanted:
+            resized[share.id] = wanted
+        else:
+            dropped.append(share)
+            del reserved[object_id]
+    if not (joining or resized or dropped):
+        return
 
-    dropped = [shares[pk] for pk, wanted in changed.items() if not wanted]
-    delete_shares(edit.connection, dropped)
-    joining = {pk: wanted for pk, wanted in changed.items() if pk not in shares}
+    edit.amounts = differences
+    writes.check(edit, rows)
+    for pk, difference in differences.items():
+        kind = "release" if difference > 0 else "reserve"
+        rows.add(pk, difference, Cause(kind, stored.key, edit.note, stored.pk))
     insert_shares(counter, edit.connection, joining, stored.pk, stored.expires)
-    for pk, wanted in changed.items():
-        if wanted and pk in shares:
-            update(edit.connection, ReservedAmount, [shares[pk].id], amount=wanted)
-    kept = {pk: amount for pk, amount in (held | changed).items() if amount}
-    stored.store(reserved=to_json(counter, kept))
+    resize_shares(edit.connection, resized)
+    delete_shares(edit.connection, dropped)
+    stored.store(reserved=json.dumps(reserved, sort_keys=True))
 
 
 class _Confirmation(NamedTuple):
@@ -165,8 +174,10 @@ def _sell(
     sale = Cause("confirm", stored.key, note or reservation.note, stored.pk)
     for pk, amount in plan.paid.items():
         rows.add(pk, amount, sale)
-    if note:
-        rows.note([pk for pk in plan.kept if pk not in plan.changing], sale)
+    if note and rows.counter.journal:
+        untouched = plan.kept.keys() - plan.changing
+        for pk, row in rows.counter.read(rows.connection, untouched).items():
+            rows.note(pk, row.value, sale)
     why = note or f"{reservation} confirmed in part"
     rows.release(stored, why, less=plan.kept)
     stored.end(CONFIRMED, plan.outcome)

@@ -185,14 +185,7 @@ def _check_where(change: Change, rows: LockedRows) -> None:
     if change.where_reads_counter():
         rows.take_back_all(change.amounts)
         rows.save()
-    name = change.counter.model._meta.pk.name
-    candidates: QuerySet[Any] = QuerySet(change.model, using=change.using)
-    if change.own_test:  # Any other would lock the tables that it reads.
-        candidates = latest(candidates)
-    keys = candidates.filter(change.where).order_by().values_list(name, flat=True)
-    matching: set[Any] = set()
-    for batch in batches(list(change.amounts)):
-        matching.update(keys.filter(**{f"{name}__in": batch}))
+    matching = _matching_rows(change)
     if failed := [pk for pk in change.amounts if pk not in matching]:
         label = change.model._meta.label
         raise ConditionFailed(
@@ -200,6 +193,19 @@ def _check_where(change: Change, rows: LockedRows) -> None:
             model=label,
             pks=failed,
         )
+
+
+def _matching_rows(change: Change) -> set[Any]:
+    if test := change.own_test:
+        found = change.counter.read(change.connection, change.amounts, test, lock=True)
+        return {pk for pk, row in found.items() if row.matches}
+    name = change.counter.model._meta.pk.name
+    candidates: QuerySet[Any] = QuerySet(change.model, using=change.using)
+    keys = candidates.filter(change.where).order_by().values_list(name, flat=True)
+    matching: set[Any] = set()
+    for batch in batches(list(change.amounts)):
+        matching.update(keys.filter(**{f"{name}__in": batch}))
+    return matching
 
 
 def _check_floors(change: Change, rows: LockedRows) -> None:
@@ -319,32 +325,40 @@ def _set_with_locks(change: Change) -> Outcome:
     pks = set(change.amounts)
     if change.cancel:
         pks |= _rows_of_surplus_reservations(change)
+    shares = ReservedAmount.objects.using(change.using)
+    if not change.connection.get_autocommit():
+        # A snapshot of the caller's may be older than the locks on the rows.
+        shares = latest(shares)
     with locking(counter, change.using, pks) as rows:
         if not _use_key(change):
             return _repeat_under_locks(change, rows)
         check(change, rows)
         rows.take_back_all(change.amounts)
-        shares = latest(ReservedAmount.objects.using(change.using))
         holdings = _holdings(change, shares)
-        if change.cancel and (surplus := _surplus(change, rows.found, holdings)):
-            for pk in sorted(surplus):
-                stored = rows.lock_reservation(pk, giving_back=True)
-                if stored.state == HELD:
-                    stored.end(CANCELLED)
-                rows.release(stored, change.note or f"Reservation {pk} cancelled")
-            holdings = _holdings(change, shares)
+        if change.cancel:
+            _cancel_surplus(change, rows, holdings)
         held = {pk: total(holdings[pk].values()) for pk in change.amounts}
         _check_fit(change, rows, held)
         cause = Cause("set", change.key, change.note)
-        differences = {
-            pk: subtract(on_hand, add(held[pk], rows.values[pk]))
-            for pk, on_hand in change.amounts.items()
-        }
-        if change.note:
-            rows.note([pk for pk in differences if not differences[pk]], cause)
-        for pk, difference in differences.items():
+        for pk, on_hand in change.amounts.items():
+            difference = subtract(on_hand, add(held[pk], rows.values[pk]))
             rows.add(pk, difference, cause)
+            if change.note and not difference:
+                rows.note(pk, rows.values[pk], cause)
     return Outcome(rows.values)
+
+
+def _cancel_surplus(change: Change, rows: LockedRows, holdings: Holdings) -> None:
+    """Cancel the reservations that do not fit, and drop them from ``holdings``."""
+    surplus = _surplus(change, rows.found, holdings)
+    for pk in sorted(surplus):
+        stored = rows.lock_reservation(pk, giving_back=True)
+        if stored.state == HELD:
+            stored.end(CANCELLED)
+        rows.release(stored, change.note or f"Reservation {pk} cancelled")
+    for held in holdings.values():
+        for pk in held.keys() & surplus:
+            del held[pk]
 
 
 #: For each row, what each reservation holds of it, by the reservation's id.

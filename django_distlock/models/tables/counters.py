@@ -23,7 +23,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from django_distlock.models.amounts import EXACT, SQLITE_DIGITS, from_database
+from django_distlock.models.amounts import SQLITE_DIGITS, from_database, plainly
 from django_distlock.models.tables import Clock
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class AmountField(AnyField):
             value = Context(prec=SQLITE_DIGITS).create_decimal_from_float(value)
         if value is None:
             return None
-        return Decimal(f"{Decimal(value).normalize(EXACT):f}")  # No trailing zeros.
+        return Decimal(plainly(value))
 
     def to_python(self, value: Any) -> Decimal | None:
         return None if value is None else Decimal(str(value))
