@@ -8,6 +8,7 @@ def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
     django.setup()
     from benchmarks import (
+        carts,
         contended,
         editing,
         floors,
@@ -42,6 +43,9 @@ def main() -> None:
             shop.transfers,
             shop.large_tables,
             editing.admin_pages,
+            carts.carts,
+            carts.async_carts,
+            carts.upkeep,
             once.tasks,
             operations.dashboard,
             others.views,

@@ -126,7 +126,7 @@ def checkouts() -> Iterator[Result]:
                     partial(per_sale, run, select_for_update),
                     rounds=3,
                 )
-            target = 10 if server is PostgreSQL else None
+            target = 10 if server is PostgreSQL else 8
             yield Result(title, ours, "select_for_update", theirs, target)
 
 
@@ -158,7 +158,8 @@ def fill(schema: str, size: int) -> None:
         f" SELECT id, counter, 1, 1, expires FROM {reservations} WHERE state = 'held'",
         f"INSERT INTO {entries} (counter, object_id, amount, value, at, note) SELECT"
         f" 'benchmarks.wallet.balance', 1 + n % 2, 1, n, now(), '' {numbers}",
-        f"INSERT INTO {keys} SELECT md5(n::text), '' {numbers} ORDER BY 1",
+        f"INSERT INTO {keys} (id, fingerprint) SELECT md5(n::text), '' {numbers}"
+        " ORDER BY 1",
         f"VACUUM ANALYZE {', '.join(tables)}",
     )
 
