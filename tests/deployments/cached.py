@@ -145,7 +145,7 @@ def stale_reads():
 
 
 def retried_save():
-    """The first try starts from the cache's row, and so is in conflict."""
+    """From the cache's row, every try would be in conflict."""
 
     @retry_on_conflict
     def raise_price():

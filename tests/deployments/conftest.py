@@ -1,3 +1,4 @@
+import select
 import subprocess
 import sys
 import threading
@@ -10,7 +11,15 @@ import pytest
 
 from tests.deployments import hosts
 from tests.support.programs import started
-from tests.support.servers import HOST, Missing, Redis, program, running
+from tests.support.servers import (
+    HOST,
+    Missing,
+    Redis,
+    free_port,
+    program,
+    running,
+    udp_twins,
+)
 
 
 @pytest.fixture(scope="session")
@@ -34,10 +43,12 @@ def agent():
             requests.add(self.rfile.readline().strip())
 
     requests = set()
-    with TCPServer((HOST, 0), Agent) as server:
+    port = free_port()
+    with TCPServer((HOST, port), Agent) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield server.server_address[1]
+        yield port
         server.shutdown()
+    assert not select.select([udp_twins[port]], [], [], 0)[0], "metrics were sent"
     # Datadog asks what its agent supports, and has no setting against that.
     assert requests <= {b"GET /info HTTP/1.1", b""}
 
@@ -75,7 +86,7 @@ def run(confinement, tmp_path):
 def deploy(store, database, agent, run, tmp_path):
     """Deploy the project. The result calls a function of the workload in a worker."""
 
-    def deploy(host, *, beside="", warm_up=False):
+    def deploy(host, *, beside="", warm_up=False, keep=False):
         def call(name):
             answer = ask(name)
             assert "error" not in answer, answer["error"]
@@ -92,6 +103,8 @@ def deploy(store, database, agent, run, tmp_path):
         }
         if warm_up:
             env["TEST_WARM_UP"] = "1"
+        if keep:
+            env["TEST_KEEP"] = "1"
         ask = hosts.start(host, run, env)
         return call
 

@@ -20,6 +20,7 @@ WEB = {
     "uwsgi": UWSGI,
     "uwsgi-threads": f"{UWSGI} --threads 2",
     "uwsgi-lazy": f"{UWSGI} --lazy-apps",
+    "uwsgi-hooks": f"{UWSGI} --py-call-uwsgi-fork-hooks",
     "gunicorn": f"{GUNICORN} --preload --workers 3",
     "uvicorn": f"uvicorn {PROJECT}:asgi --host {HOST} --port PORT --workers 2",
     "granian": f"{GRANIAN} --interface wsgi --blocking-threads 4 {PROJECT}:wsgi",

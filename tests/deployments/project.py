@@ -33,6 +33,9 @@ if "TEST_WARM_UP" in os.environ:
         threads = [each.name for each in threading.enumerate()]
         Path(os.environ["TEST_FOLDER"], "threads").write_text(" ".join(threads))
 
+if "TEST_KEEP" in os.environ:
+    kept = lock("kept").acquire()
+
 if "TEST_CELERY" in os.environ:
     from celery import Celery
 

@@ -17,7 +17,7 @@ import pytest
 from django_distlock import held_locks
 from django_distlock.models.tables.jobs import Job
 from tests.app.models import Item, Tally
-from tests.support.locks import in_thread
+from tests.support.locks import in_thread, is_free
 from tests.support.servers import eventually
 
 LEASE = 2
@@ -57,7 +57,7 @@ def workload(store, database, tmp_path, scale):
         assert not call("is_free")
         time.sleep(1.25 * LEASE)
         assert not call("is_free")
-        assert [record.pid for record in held_locks()] == [pid_in("holding")]
+        assert [each.pid for each in held_locks(pattern="held")] == [pid_in("holding")]
         (tmp_path / "holding").unlink()
         assert holding.result(60)
         assert call("is_free")
@@ -79,7 +79,8 @@ def workload(store, database, tmp_path, scale):
         assert call("job") is None
         assert Job.objects.get().pid == worker
         os.kill(worker, signal.SIGKILL)
-        eventually(lambda: not psutil.pid_exists(worker) and not held_locks(), 30)
+        eventually(lambda: not psutil.pid_exists(worker), 30)
+        eventually(lambda: not held_locks(pattern="*job*"), 30)
         assert call("job") == "ran"
 
     def workload(call):
@@ -122,6 +123,13 @@ def test_on_a_host_that_took_a_lock_as_it_loaded(deploy, workload, host, tmp_pat
     workload(deploy(host, warm_up=True))
     if host.startswith("uwsgi"):  # A thread in the master could hang a new worker.
         assert "distlock" not in (tmp_path / "threads").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.stores(*STORES)
+def test_under_a_master_that_keeps_a_lock(deploy, workload):
+    workload(deploy("uwsgi-hooks", keep=True))
+    assert not is_free("kept")
 
 
 ON_POSTGRESQL = ["postgresql", "table-postgresql", "redis"]

@@ -70,19 +70,19 @@ def eventually(condition, timeout=20):
     return result
 
 
-_reserved = []
+#: For each port that is spoken for, a UDP socket that tells other test processes so.
+udp_twins = {}
 
 
 def free_port():
     # Below the range for outgoing connections, so that a restart finds it free.
     while True:
         port = random.SystemRandom().randrange(10_000, 22_000)
-        # The UDP twin tells other test processes that the port is spoken for.
         marker = socket.socket(type=socket.SOCK_DGRAM)
         with socket.socket() as probe, suppress(OSError):
             marker.bind((HOST, port))
             probe.bind((HOST, port))
-            _reserved.append(marker)
+            udp_twins[port] = marker
             return port
         marker.close()
 
