@@ -22,7 +22,8 @@ DEFAULTS: dict[str, Any] = {
     "KEY_PREFIX": "",
     "OPTIONS": {},
 }
-MIN_LEASE, MAX_LEASE = 0.1, 86_400
+MIN_LEASE = 0.1
+MAX_LEASE = 86_400
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ def configured_backends() -> dict[str, Any]:
     aliases: dict[str, Any] = {"default": {}}
     for alias, entry in entries.items():
         # Passing over "Default" would quietly put the locks in another store.
-        aliases["default" if str(alias).strip().lower() == "default" else alias] = entry
+        if str(alias).strip().lower() == "default":
+            alias = "default"
+        aliases[alias] = entry
     return aliases
 
 
@@ -97,13 +100,15 @@ def _parse(alias: str, values: dict[str, Any]) -> BackendConfig:
     if not MIN_LEASE <= lease <= MAX_LEASE:
         raise ValueError(f"LEASE must be {MIN_LEASE} to {MAX_LEASE} seconds.")
     location = values["LOCATION"]
+    if isinstance(location, str):
+        location = location.strip()
     return BackendConfig(
         alias=alias,
         backend=values["BACKEND"].strip(),
         timeout=to_timeout(values["TIMEOUT"], "TIMEOUT"),
         lease=lease,
         key_prefix=values["KEY_PREFIX"].strip(),
-        location=location.strip() if isinstance(location, str) else location,
+        location=location,
         options={str(k).strip().lower(): v for k, v in values["OPTIONS"].items()},
     )
 

@@ -23,7 +23,8 @@ from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import Pause
 
 #: The least and the most that one answer from a store is waited for, in seconds.
-MIN_IO_TIMEOUT, MAX_IO_TIMEOUT = 1.0, 5.0
+MIN_IO_TIMEOUT = 1.0
+MAX_IO_TIMEOUT = 5.0
 #: Seconds in which a request that is still on its way will have reached the store.
 IN_FLIGHT = 0.1
 
@@ -55,9 +56,9 @@ class BaseBackend(ABC, Generic[State]):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # A parent's own atake() would pass over the take() that a subclass adds.
-        for method in "take", "release":
-            if method in vars(cls) and f"a{method}" not in vars(cls):
-                setattr(cls, f"a{method}", getattr(BaseBackend, f"a{method}"))
+        for method, twin in ("take", "atake"), ("release", "arelease"):
+            if method in cls.__dict__ and twin not in cls.__dict__:
+                setattr(cls, twin, getattr(BaseBackend, twin))
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config

@@ -212,8 +212,11 @@ def read_note(
     held_since: datetime | None = None,
 ) -> LockRecord:
     """Turn a note into a record. Pass ``held_since`` if the store knows it."""
-    id_, limit, since, pid, host, more, site, cut, text = to_text(note).split("\0", 8)
-    asker, wait, write_lock = more.split(" ", 2) if " " in more else (more, "0", "")
+    id_, limit, since, pid, host, asker, site, cut, text = to_text(note).split("\0", 8)
+    wait = "0"
+    write_lock = ""
+    if " " in asker:
+        asker, wait, write_lock = asker.split(" ", 2)
     if held and held_since is None:
         if int(wait) == QUEUED:
             # It has only just been handed the lock, and has yet to say when.
@@ -256,10 +259,12 @@ def count_granted(queue: Iterable[HasMode]) -> int:
     Readers go with readers, and anyone else goes in while fewer than their own
     limit are ahead. Nobody passes a claim that has to wait.
     """
-    granted, readers = 0, False
+    granted = 0
+    readers = False
     for claim in queue:
         fits = claim.shared == readers and (readers or granted < claim.limit)
         if granted and not fits:
             break
-        granted, readers = granted + 1, claim.shared
+        granted += 1
+        readers = claim.shared
     return granted

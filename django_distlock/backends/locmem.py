@@ -38,7 +38,8 @@ class LocMemBackend(BaseBackend):
     def take(self, claims: Sequence[Claim]) -> None:
         with self.memory.mutex:
             for claim in claims:
-                queue = claim.state = self.memory.queues.setdefault(claim.name, {})
+                queue = self.memory.queues.setdefault(claim.name, {})
+                claim.state = queue
                 queue[claim.id] = claim
                 self._advance(queue)
                 if not claim.granted:
@@ -62,11 +63,13 @@ class LocMemBackend(BaseBackend):
 
     def records(self, name: str | None = None) -> list[LockRecord]:
         with self.memory.mutex:
-            queues = self.memory.queues
+            queues = list(self.memory.queues.values())
+            if name is not None:
+                queues = [self.memory.queues.get(name, {})]
             return [
                 read_note(claim.note(), self.alias, held=claim.granted)
-                for key in (queues if name is None else queues.keys() & {name})
-                for claim in queues[key].values()
+                for queue in queues
+                for claim in queue.values()
             ]
 
     def force(self, record: LockRecord) -> bool:

@@ -101,18 +101,19 @@ class LeaseRenewer:
     def _publish(self) -> None:
         with self._publishing:
             old = monotonic() - TICK
-            self.backend.publish(
-                [
-                    claim
-                    for claim in self._live_claims()
-                    if claim.caller.asked < old or claim.acquired <= self._listed
-                ]
-            )
+            worth_listing = [
+                claim
+                for claim in self._live_claims()
+                if claim.caller.asked < old or claim.acquired <= self._listed
+            ]
+            self.backend.publish(worth_listing)
 
     def _clear_up(self) -> None:
         """Free the claims that were lost, or that nobody is left to release."""
         claims = {*self._claims.copy().values(), *self._owned.copy().values()}
-        threads = set(threading.enumerate()) if claims else set()
+        if not claims:
+            return
+        threads = set(threading.enumerate())
         for claim in claims:
             if not events.users_of(claim):
                 claim.lose("its handle was dropped")

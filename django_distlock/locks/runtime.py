@@ -142,7 +142,9 @@ class Runtime:
             was_tracked = self.claims.pop(claim.id, None)
             if was_tracked and (claim.loss or lock_released.receivers):
                 ended.append(claim)
-        return partial(events.ended, self.backend, ended) if ended else None
+        if not ended:
+            return None
+        return partial(events.ended, self.backend, ended)
 
     def holders(self, name: str) -> list[LockRecord]:
         """Ask the store, unless the one holder is known to be in this process."""
@@ -298,7 +300,8 @@ def _at_exit() -> None:
 
 def _before_fork() -> None:
     # In one order, in case two threads fork at once.
-    paused = _forking[threading.get_ident()] = sorted(_alive, key=id)
+    paused = sorted(_alive, key=id)
+    _forking[threading.get_ident()] = paused
     for runtime in paused:
         runtime.backend.before_fork()
 

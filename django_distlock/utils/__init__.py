@@ -42,8 +42,10 @@ def brief(seconds: float) -> str:
     """Return a length of time in its two largest units."""
     if seconds < 60:
         return f"{max(seconds, 0):.1f}s"
-    whole = int(seconds)
-    parts = whole // 86_400, whole // 3600 % 24, whole // 60 % 60, whole % 60
-    first = next(n for n, part in enumerate(parts) if part)
-    largest = list(zip(parts, "dhms", strict=True))[first : first + 2]
-    return "".join(f"{part}{unit}" for part, unit in largest if part)
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
+    while not parts[0][0]:
+        del parts[0]
+    return "".join(f"{count}{unit}" for count, unit in parts[:2] if count)

@@ -113,7 +113,8 @@ class Pool(Generic[C]):
             # The call that we interrupted cannot end before us, so exceed the size.
             return 0.0
         started = monotonic()
-        wakeup = self._waiting[ticket] = queue.SimpleQueue()
+        wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiting[ticket] = wakeup
         while ticket not in self._admitted():
             left = started + timeout - monotonic()
             if left <= 0:
