@@ -54,7 +54,10 @@ SQLITE = "SQLite"
 
 @dataclass(eq=False)
 class Wait:
-    """One caller's wait. The monitor writes what it finds, and the caller reads it."""
+    """One caller's wait: for a name, or for the fence once it has the name.
+
+    The monitor writes what it finds, and the caller reads it.
+    """
 
     claim: Claim
     alias: str
@@ -163,7 +166,7 @@ class WaitMonitor:
     def _watch_holders(self, waits: list[Wait]) -> None:
         by_name = defaultdict(list)
         for wait in waits:
-            if not wait.database and monotonic() - wait.started > NOTABLE_HOLD:
+            if not wait.claim.granted and monotonic() - wait.started > NOTABLE_HOLD:
                 by_name[wait.alias, wait.claim.name].append(wait)
         due = [key for key in by_name if events.watch_of(*key).is_due()]
         due.sort(key=lambda key: events.watch_of(*key).last_look)
@@ -189,6 +192,7 @@ class WaitMonitor:
             for wait in waits
             if started - wait.started > SUSPECT_AFTER
             and wait.claim.caller.asker in held
+            and (wait.database or not wait.claim.granted)
         ]
         names = {name for wait in suspects for name in held[wait.claim.caller.asker]}
         cycles = []
@@ -245,10 +249,7 @@ class WaitMonitor:
             own = cycle[0].since, cycle[0].id
             later = 0 if wait.database else sum((r.since, r.id) > own for r in cycle)
             turn = wait.cycle_seen + CONFIRM_AFTER * (1 + later)
-            # If SQLite's writer waits for a lock that we have had all along, one
-            # sighting is proof. Every other writer is held up meanwhile.
-            certain = bool(wait.database) and len(cycle) == 2
-            wait.must_give_up = certain or monotonic() > turn
+            wait.must_give_up = monotonic() > turn
         if wait.must_give_up:
             with suppress(BackendUnavailable):
                 wait.interrupt()

@@ -122,10 +122,9 @@ class FenceWaiter:
             deadline = monotonic() + self._timeout(uses)
         block = uses[-1].block
         wait = Wait(block.claims[block.names[0]], block.options.backend)
-        if self.fence.by_name:
-            return self._repeat(uses, attempt, deadline, wait)
-        # Any writer can have SQLite's lock, and may be waiting for our name.
-        wait.database = self.alias
+        if not self.fence.by_name:
+            # Any writer can have SQLite's lock, and may be waiting for our name.
+            wait.database = self.alias
         try:
             monitor.add(wait)
             return self._repeat(uses, attempt, deadline, wait)
@@ -162,9 +161,7 @@ class FenceWaiter:
                 events.report_incident("deadlock", wait.alias, wait.claim)
                 raise deadlock_error(cycle)
             if monotonic() >= deadline:
-                # The monitor has reported the seconds of a wait that it knows.
-                seconds = 0 if wait.database else monotonic() - wait.started
-                events.report_incident("timeout", wait.alias, wait.claim, seconds)
+                events.report_incident("timeout", wait.alias, wait.claim)
                 raise fence_timed_out(uses[-1].block, self.alias)
             time.sleep(min(next(gaps), max(0, deadline - monotonic())))
             result = attempt()

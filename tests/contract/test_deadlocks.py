@@ -1,6 +1,7 @@
 """One member of a cycle of waits gets ``Deadlock``, and the others go on."""
 
 import asyncio
+import math
 import pickle
 import threading
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ import pytest
 from django.db import transaction
 
 from django_distlock import Deadlock, LockTimeout, atomic_lock, lock
+from django_distlock.locks import deadlocks
 from tests.app.models import Tally
 from tests.support.locks import await_waiters, in_thread, is_free
 
@@ -90,6 +92,7 @@ def test_a_cycle_of_tasks(store):
 @pytest.mark.parametrize("reads_first", [False, True])
 def test_a_cycle_through_sqlites_write_lock(store, spawn, mode, reads_first):
     def lock_then_write():
+        deadlocks.SUSPECT_AFTER = math.inf  # It must not be left to the slow search.
         with pytest.raises(Deadlock, match="write lock.*'a'"), lock("a", **FOREVER):
             if reads_first:
                 Tally.objects.count()

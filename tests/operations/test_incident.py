@@ -179,6 +179,25 @@ def test_a_call_with_two_names_counts_each_second_once(store):
     assert 0.85 < sum(entry["waited"] for entry in found.values()) < took
 
 
+@pytest.mark.stores("sqlite", "redis", "redis+mysql")
+def test_a_wait_for_a_released_holders_transaction_is_shown_while_it_lasts(spawn):
+    def write():
+        with atomic_lock("a", timeout=None):
+            Tally.objects.create()
+            yield
+
+    holder = spawn(write)
+    holder.result()
+    command("distlock_release", "a", "--noinput")
+    successor = in_thread(list, write())
+    eventually(lambda: history()["a"]["waited"])
+    assert not successor.done()
+    holder.kill()
+    successor.result(20)
+    entry = history()["a"]
+    assert (entry["waits"], entry["holder"]["pid"]) == (1, holder.pid)
+
+
 @pytest.mark.stores("locmem")
 def test_an_expected_wait_is_no_trouble(store):
     def stand_by():
