@@ -25,7 +25,7 @@ from django_distlock.db.transactions import (
     open_transactions,
     transaction_of,
 )
-from django_distlock.locks import hooks
+from django_distlock.locks import events, hooks
 from django_distlock.locks.acquisition import Acquisition, current_owner
 from django_distlock.locks.arguments import (
     DEFAULT_OPTIONS,
@@ -37,6 +37,7 @@ from django_distlock.locks.arguments import (
     lock_options,
 )
 from django_distlock.locks.blocks import OpenBlock, close_block, open_block
+from django_distlock.locks.deadlocks import Wait, monitor
 from django_distlock.locks.fence_records import erase_records
 from django_distlock.locks.fence_waits import fence_timed_out
 from django_distlock.locks.guard import Guard
@@ -365,10 +366,11 @@ class atomic_lock(BaseLock):
                 raise
             if has_begun:
                 break
+            wait = Wait(acquisition.claims[self.names[0]], self._options.backend)
             acquisition.release()
 
             acquisition = self._again(acquisition)
-            self._wait_to_begin(acquisition, own, fence)
+            self._wait_to_begin(acquisition, own, fence, wait)
             try:
                 self._acquire_in(outer, acquisition, only_if_free=True)
                 break
@@ -386,14 +388,16 @@ class atomic_lock(BaseLock):
         return acquisition
 
     def _wait_to_begin(
-        self, acquisition: Acquisition, own: Transaction, fence: SQLiteFence
+        self, acquisition: Acquisition, own: Transaction, fence: SQLiteFence, wait: Wait
     ) -> None:
         least, most = WITHOUT_NAMES
         while True:
             seconds = min(max(acquisition.deadline - monotonic(), least), most)
             if self._try_begin(own, fence, seconds):
                 return
+            monitor.report(wait)  # No queue shows it, so the history must.
             if monotonic() >= acquisition.deadline:
+                events.report_incident("timeout", wait.alias, wait.claim)
                 raise fence_timed_out(acquisition, self.using)
 
     def _try_begin(self, own: Transaction, fence: SQLiteFence, seconds: float) -> bool:

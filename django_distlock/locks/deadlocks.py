@@ -128,13 +128,13 @@ class WaitMonitor:
         self._thread.start()
 
     def remove(self, wait: Wait) -> None:
-        self._report(wait, at_least=0)
+        self.report(wait)
         self._waits.discard(wait)
         if not self._waits and is_uwsgi_master():  # No thread may be left there.
             self._thread.stop(LISTING)
             self.reset()
 
-    def _report(self, wait: Wait, at_least: float) -> None:
+    def report(self, wait: Wait, at_least: float = 0) -> None:
         """Tell the history of a wait's new seconds, if there are this many."""
         if wait.claim.caller.context.get(events.wait_is_expected):
             return
@@ -158,7 +158,7 @@ class WaitMonitor:
             # With thousands of waiters, each is reported less often.
             gap = REPORT_EVERY * max(1, len(waits) / 1000)
             for wait in self._waits.copy():
-                self._report(wait, at_least=gap)
+                self.report(wait, at_least=gap)
         except Exception:
             logger.exception("The search for deadlocks failed.")
         return bool(waits)

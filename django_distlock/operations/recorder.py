@@ -105,17 +105,15 @@ class Recorder:
         self._next_write = 0.0
         self._interval = FIRST_INTERVAL
         # Unlike atexit, this also runs when a child of multiprocessing ends.
-        Finalize(None, self.flush, exitpriority=0)
+        self._last_flush = Finalize(None, self.flush, exitpriority=0)
 
     def add(self, new: Incident) -> None:
         self.queue.append(new)
-        self.thread.used = True
-        if not self.thread.running:
-            with suppress(RuntimeError):  # Python starts no thread as it shuts down.
-                self.thread.start()
+        with suppress(RuntimeError):  # Python starts no thread as it shuts down.
+            self.thread.start()
         if is_uwsgi_master():  # No thread may be left there.
             _recorders.clear()
-            self.flush()
+            self._last_flush()
             self.thread.stop(EXIT_TIMEOUT)
 
     def flush(self, timeout: float = EXIT_TIMEOUT) -> None:
