@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 from functools import lru_cache
 from typing import Any
 from weakref import ref
@@ -93,10 +93,12 @@ class HolderWatch:
     ) -> Holder | None:
         """Note who holds the name, and return who has been in the way longest.
 
-        ``looked`` is when the store was asked. A holder may have left since then.
+        Seconds count up to ``looked``, when the store was asked. They start below zero
+        for a holder that came between the question and its answer.
         """
         self.last_look = looked
-        date = datetime.now(timezone.utc) - timedelta(seconds=monotonic() - looked)
+        date = datetime.now(timezone.utc)
+        delay = monotonic() - looked
         # A holder that is too new to have described itself may be anyone.
         described = [holder for holder in holders if holder.pid]
         if not described:
@@ -109,12 +111,12 @@ class HolderWatch:
                 seconds[holder.id] = before[holder.id] + unseen
             else:
                 # Its host's clock may be wrong, but it was not there at the last look.
-                seconds[holder.id] = min(holder.seconds_held(date), unseen)
+                seconds[holder.id] = min(holder.seconds_held(date) - delay, unseen)
         # In this order, two threads that look at once count no second twice.
         self._last_seen = max(self._last_seen, looked)
         self._seconds = seconds
         longest = max(described, key=lambda holder: seconds[holder.id])
-        return Holder.of(longest, seconds[longest.id], blocking=True)
+        return Holder.of(longest, max(0, seconds[longest.id]), blocking=True)
 
 
 @lru_cache(maxsize=4096)

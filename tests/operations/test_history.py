@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from random import Random
 from time import sleep, time
 
 import pytest
@@ -263,10 +264,11 @@ def test_a_storm_of_names_writes_few_rows_and_hides_no_template(database):
 
 @pytest.mark.django_db
 def test_any_names_are_counted_under_a_bounded_number():
-    @given(st.lists(st.text("ab1:{}", max_size=8), min_size=150, unique=True))
-    def check(names):
+    @given(st.integers().map(Random))
+    def check(random):
         admitted = set()
-        for name in names:
+        for _ in range(1000):
+            name = "".join(random.choices("ab1:{}", k=random.randrange(9)))
             admitted.add(admit(("default", name), admitted))
         assert len(admitted) <= MAX_TEMPLATES + 1
 

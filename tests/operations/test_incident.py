@@ -12,9 +12,10 @@ from django.contrib.auth.models import User
 from django.test import Client
 
 from django_distlock import LockTimeout, atomic_lock, lock
-from django_distlock.locks.events import expected_wait
+from django_distlock.locks.events import HolderWatch, expected_wait
 from django_distlock.operations.recorder import current_recorder
 from django_distlock.operations.release import Release
+from django_distlock.utils.clock import monotonic
 from tests.app.models import Tally
 from tests.operations.test_commands import command
 from tests.operations.test_dashboard import RELEASE, URL
@@ -59,7 +60,7 @@ def test_every_figure_and_name_is_what_really_happened(store, spawn):
             await_waiters("order:7", place)
         all_queued = time.time()
         with pytest.raises(LockTimeout):
-            in_thread(lock("order:7", timeout=0.3).acquire).result(20)
+            in_thread(lock("order:7", timeout=0.6).acquire).result(20)
         innocent_let_go = time.time()
     slow.result()
 
@@ -142,6 +143,17 @@ def test_a_holder_that_outlasts_many_timeouts_is_charged_for_them_all(store):
     holder = history()["a"]["holder"]
     assert holder["label"] == "stuck"
     assert one_long_wait < holder["seconds"] < many_short_waits
+
+
+@pytest.mark.stores("locmem")
+def test_a_slow_answer_adds_nothing_to_a_holders_time(store):
+    watch = HolderWatch()
+    looked = monotonic() - 5
+    before = monotonic()
+    with lock("a"):
+        watch.see(listed("a", "held"), looked, waiting_since=looked - 5)
+        holder = watch.see(listed("a", "held"), monotonic(), waiting_since=looked - 5)
+    assert holder.seconds <= monotonic() - before
 
 
 @pytest.mark.stores("locmem")
