@@ -51,20 +51,24 @@ def run_raw(connection: BaseDatabaseWrapper, sql: str) -> Any:
                 cursor.execute(sql)
             elif not hasattr(cursor, "pgresult"):  # psycopg2
                 cursor.execute(ON_PRIMARY + sql)
-            elif in_pipeline(connection):
-                # A pipeline takes one statement at a time. The end of this inner one
-                # waits for the results.
-                with connection.connection.pipeline():
-                    for statement in filter(str.strip, sql.split(";")):
-                        cursor.execute(ON_PRIMARY + statement, prepare=False)
             else:
-                # Several statements cannot be prepared, and it starts at the first.
-                cursor.execute(ON_PRIMARY + sql, prepare=False)
-                while cursor.nextset():
-                    pass
+                _run_on_psycopg3(connection, cursor, sql)
             return cursor.fetchone() if cursor.description else None
         finally:
             cursor.close()
+
+
+def _run_on_psycopg3(connection: BaseDatabaseWrapper, cursor: Any, sql: str) -> None:
+    if in_pipeline(connection):
+        # A pipeline takes one statement at a time. The end of this inner one waits for
+        # the results.
+        with connection.connection.pipeline():
+            for statement in filter(str.strip, sql.split(";")):
+                cursor.execute(ON_PRIMARY + statement, prepare=False)
+    else:
+        cursor.execute(ON_PRIMARY + sql, prepare=False)  # Several cannot be prepared.
+    while cursor.nextset():  # It starts at the first result.
+        pass
 
 
 def count_leading(conditions: list[str]) -> str:
