@@ -224,6 +224,7 @@ class LockDatabase:
     def close(self) -> None:
         if timer := self._linger:
             timer.cancel()
+            timer.join(1)  # uWSGI's master must be left with no thread.
         self._linger = None
         self.pool.close_idle()
 
