@@ -12,7 +12,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -224,7 +224,9 @@ class LockDatabase:
     def close(self) -> None:
         if timer := self._linger:
             timer.cancel()
-            timer.join(1)  # uWSGI's master must be left with no thread.
+            # uWSGI's master must be left with no thread. It may not have started yet.
+            with suppress(RuntimeError):
+                timer.join(1)
         self._linger = None
         self.pool.close_idle()
 
