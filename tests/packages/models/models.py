@@ -149,6 +149,11 @@ class Snippet(StockMixin, Named):
 
 
 @register_snippet
+class BareSnippet(StockMixin):
+    """It has no version, and the panels that Wagtail makes by itself."""
+
+
+@register_snippet
 class RevisedSnippet(RevisionMixin, StockMixin, Named):
     panels = PANELS
 

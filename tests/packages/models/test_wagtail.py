@@ -10,6 +10,7 @@ from wagtail.models import Locale, Page, Site
 from django_distlock import VersionConflict
 from tests.models.pages import sent
 from tests.packages.models.models import (
+    BareSnippet,
     DraftSnippet,
     ProductPage,
     RevisedSnippet,
@@ -47,6 +48,19 @@ def test_a_typed_count_is_stored(admin_client, model, button):
     for count in 20, 30:
         post(admin_client, url, sent(admin_client.get(url).text) | button, stock=count)
         assert model.objects.get().stock == count
+
+
+@pytest.mark.parametrize("model", [BareSnippet, DraftSnippet, ProductPage])
+def test_a_count_is_set_and_added_to_beside_a_reservation(admin_client, model):
+    row, url = create(model)
+    post(admin_client, url, sent(admin_client.get(url).text), stock=15)
+    assert row.available_stock() == 15
+    row.reserve_stock(2)
+    post(admin_client, url, sent(admin_client.get(url).text), stock=20)
+    assert row.available_stock() == 18
+    page = sent(admin_client.get(url).text) | {"stock-adjust": 5}
+    post(admin_client, url, page | PUBLISH)
+    assert (row.available_stock(), row.reserved_stock()) == (23, 2)
 
 
 @each_model
