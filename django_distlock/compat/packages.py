@@ -9,12 +9,13 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Model, QuerySet
+from django.db.models.fields.related import lazy_related_operation
 
 from django_distlock.compat import hooks
 from django_distlock.compat.hooks import Hook
@@ -73,6 +74,25 @@ def wrap_drafts(
     if "wagtail.RevisionMixin" in _bases(model):
         wrap(model, "save_revision", saving)
         wrap(model, "with_content_json", opening)
+
+    def wrap_parent(child: Any, parent: type[Model]) -> None:
+        if parent is not child:
+            wrap_drafts(parent, saving, opening)
+
+    # A child's values are in the revisions of its parent, which may be defined later.
+    for field in model._meta.local_fields:
+        if "modelcluster.ParentalKey" in _bases(type(field)):
+            lazy_related_operation(wrap_parent, model, field.remote_field.model)  # type: ignore[union-attr]
+
+
+def rows_of_draft(draft: Model) -> Iterator[Model]:
+    """Yield a page or a snippet, and the children that it holds in memory."""
+    yield draft
+    held = getattr(draft, "_cluster_related_objects", {})
+    # It holds the targets of many-to-many fields too, which are not part of it.
+    for name in held.keys() - {field.name for field in draft._meta.many_to_many}:
+        for child in held[name]:
+            yield from rows_of_draft(child)
 
 
 def wrap_autosaves(more: Callable[[Any], Iterable[tuple[str, str]]]) -> None:

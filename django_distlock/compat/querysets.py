@@ -69,7 +69,7 @@ def _compares_a_column(condition: Any) -> bool:
     return all(isinstance(side, Col) for side in sides)
 
 
-class _IsInteger(Lookup):  # type: ignore[type-arg]
+class _IsInteger(Lookup):
     """Compares a resolved column with an ``int``, in far fewer steps than "exact"."""
 
     lookup_name = "exact"

@@ -73,27 +73,39 @@ def _save_record(row: Model, using: str, save_raw: Callable[[], None]) -> None:
             rows.filter(pk=row.pk).update(**{name: F(name) + 1})
 
 
+def _stored_rows(draft: Model) -> list[Model]:
+    rows = packages.rows_of_draft(draft)
+    return [row for row in rows if isinstance(row, GuardedModel) and row.pk is not None]
+
+
 def _opening_draft(
-    row: Model, open_draft: Callable[..., Model], /, *args: Any, **kwargs: Any
+    owner: Model, open_draft: Callable[..., Model], /, *args: Any, **kwargs: Any
 ) -> Model:
     draft = open_draft(*args, **kwargs)
-    loaded.keep_from_row(draft, database_for(row), lock=False)
+    for row in _stored_rows(draft):
+        if not loaded.keep_from_row(row, database_for(owner), lock=False):
+            row._state.adding = True  # Publishing brings a deleted child back.
     return draft
 
 
 def _saving_draft(
-    row: Model, save: Callable[..., Any], /, *args: Any, **kwargs: Any
+    draft: Model, save: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Store an edited count at once, since publishing the draft will keep the row's."""
+    """Store edited counts at once, since publishing the draft will keep the rows'."""
     packages.wrap_autosaves(_inputs_after_save)
+    using = database_for(draft)
+    with transaction.atomic(using):
+        for row in _stored_rows(draft):
+            if not row._state.adding:
+                Model.save(row, using=using, update_fields=_edited_counts(row))
+        return save(*args, **kwargs)
+
+
+def _edited_counts(row: Model) -> list[str]:
     counters = counter_fields(type(row))
     _, unchanged = loaded.changed_counts(row, counters)
     pending = notes(row).get(ADJUSTMENTS, {})
-    names = [f.name for f in counters if f not in unchanged or pending.get(f.name)]
-    using = database_for(row)
-    with transaction.atomic(using):
-        Model.save(row, using=using, update_fields=names)
-        return save(*args, **kwargs)
+    return [f.name for f in counters if f not in unchanged or pending.get(f.name)]
 
 
 def _inputs_after_save(form: Any) -> Iterator[tuple[str, str]]:

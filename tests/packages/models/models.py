@@ -8,6 +8,7 @@ from djmoney.models.managers import money_manager
 from model_utils import FieldTracker
 from model_utils.managers import InheritanceManager, QueryManager
 from model_utils.models import SoftDeletableModel, TimeStampedModel
+from modelcluster.fields import ParentalKey
 from mptt.models import MPTTModel, TreeForeignKey
 from ordered_model.models import OrderedModel
 from safedelete.models import SafeDeleteModel
@@ -15,7 +16,7 @@ from simple_history.models import HistoricalRecords
 from treebeard.al_tree import AL_Node
 from treebeard.mp_tree import MP_Node
 from treebeard.ns_tree import NS_Node
-from wagtail.admin.panels import FieldPanel
+from wagtail.admin.panels import FieldPanel, InlinePanel
 from wagtail.models import DraftStateMixin, Page, RevisionMixin
 from wagtail.snippets.models import register_snippet
 
@@ -165,3 +166,13 @@ class DraftSnippet(DraftStateMixin, RevisionMixin, StockMixin, Named):
 
 class ProductPage(StockMixin, Named, Page):
     content_panels = Page.content_panels + PANELS
+
+
+class RangePage(Page):
+    """Only its children are guarded."""
+
+    content_panels = [*Page.content_panels, InlinePanel("variants", PANELS)]
+
+
+class Variant(StockMixin, Named):
+    page = ParentalKey("RangePage", related_name="variants")

@@ -13,8 +13,10 @@ from tests.packages.models.models import (
     BareSnippet,
     DraftSnippet,
     ProductPage,
+    RangePage,
     RevisedSnippet,
     Snippet,
+    Variant,
 )
 
 pytestmark = [pytest.mark.usefixtures("database"), pytest.mark.stores("sqlite")]
@@ -160,3 +162,25 @@ def test_a_scheduled_revision_is_published_after_later_changes(model):
     row.take_stock(4)
     call_command("publish_scheduled", verbosity=0)
     assert model.objects.values_list("name", "stock").get() == ("scheduled", 6)
+
+
+def test_the_rows_of_an_inline_panel_are_guarded_too(admin_client):
+    parent, _ = create(ProductPage)
+    page = parent.add_child(instance=RangePage(title="Teas"))
+    green = Variant.objects.create(page=page, name="green", stock=10)
+    first = RangePage.objects.get().save_revision()
+    url = f"/cms/pages/{page.pk}/edit/"
+    stored = Variant.objects.values_list("name", "stock")
+    for name, count in ("white", 20), ("black", 30):
+        inputs = sent(admin_client.get(url).text) | PUBLISH
+        typed = {"variants-0-name": name, "variants-0-stock": count}
+        post(admin_client, url, inputs | typed)
+        assert stored.get() == (name, count)
+    stale = inputs | {"variants-0-name": "stale"}
+    assert "Someone else changed" in admin_client.post(url, stale).text
+    green.take_stock(4)
+    first.publish()
+    assert stored.get() == ("green", 26)
+    Variant.objects.get().delete()
+    type(first).objects.get(pk=first.pk).publish()
+    assert stored.get() == ("green", 10)
