@@ -80,7 +80,7 @@ def run_page(page, redis_url):
         )
     given = names | {"redis_url": redis_url}
     for name, use in globals().items():
-        if name.partition("_for_")[0] == f"use_{Path(page).name}":
+        if name.partition("_for_")[0] == f"use_{Path(page).name}".replace("-", "_"):
             use(*(given[argument] for argument in inspect.signature(use).parameters))
 
 
@@ -110,8 +110,8 @@ def use_admin(tea, ProductForm, ShelfForm):
     assert "Someone else" in str(ProductForm({"version": 0}, instance=tea).errors)
 
 
-def use_models(Product, ProductSerializer, REST_FRAMEWORK):
-    tea = Product.objects.get()
+def use_rest_framework(Product, ProductSerializer, REST_FRAMEWORK):
+    tea = Product.objects.create(name="Tea")
     assert ProductSerializer(tea).data["version"] == tea.version
     assert callable(import_string(REST_FRAMEWORK["EXCEPTION_HANDLER"]))
 
