@@ -174,7 +174,9 @@ def test_copies_of_one_memory_snapshot_do_not_share_a_key(store, settings):
     assert is_free("warm")
     get_backend("copy")._lease = copy.deepcopy(get_backend()._lease)
     with lock("a") as held:
+        holders = get_backend().records()
         assert not is_free("a", backend="copy")
+        assert get_backend().records() == holders
         with lock("b", backend="copy") as other:
             get_backend("copy").renew([other._acquisition.claims["b"]])
         assert held.token

@@ -14,6 +14,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import BackendUnavailable, held_locks, lock
+from django_distlock.backends import ordered
 from django_distlock.backends.ordered import WAITING
 from django_distlock.locks import get_backend
 from tests.support.locks import await_waiters, hold, in_thread, is_free, listed
@@ -43,6 +44,17 @@ def marked_waiters(name):
 
 def claims_of(held):
     return list(held._acquisition.claims.values())
+
+
+@pytest.fixture
+def marks_at_once(monkeypatch):
+    monkeypatch.setattr(ordered, "MARK_AFTER", 0)
+    monkeypatch.setattr(ordered, "MARK_AFTER_EACH", 0)
+
+
+def hold_and_mark_at_once(*args):
+    ordered.MARK_AFTER = 0
+    yield from hold(*args)
 
 
 @pytest.fixture
@@ -238,7 +250,7 @@ def test_in_any_mix_of_modes_just_those_whose_turn_it_is_are_inside(store):
     assert not claims
 
 
-def test_a_hand_over_takes_few_requests_however_many_wait(store):
+def test_a_hand_over_takes_few_requests_however_many_wait(store, marks_at_once):
     store.configure(LEASE=60, TIMEOUT=60)
     with lock("a"):
         waiters = [in_thread(lambda: lock("a").acquire().release()) for _ in range(200)]
@@ -288,7 +300,7 @@ def test_a_thousand_names_take_three_requests(store):
 
 def test_a_holder_that_waited_tells_other_processes_since_when_it_holds(store, spawn):
     with lock("a"):
-        waiter = spawn(hold, "a")
+        waiter = spawn(hold_and_mark_at_once, "a")
         eventually(lambda: marked_waiters("a"))
         released_at = datetime.now(timezone.utc)
     waiter.result()
@@ -325,7 +337,7 @@ def test_killed_waiters_do_not_keep_a_free_lock_for_a_lease(store, spawn, succes
 def test_a_waiter_that_was_taken_for_dead_queues_again(store, spawn):
     store.configure(LEASE=100)
     with lock("a"):
-        sleeper = spawn(hold, "a", {"timeout": 60})
+        sleeper = spawn(hold_and_mark_at_once, "a", {"timeout": 60})
         eventually(lambda: marked_waiters("a"))
         sleeper.freeze()
     with lock("a", timeout=20):
@@ -335,7 +347,7 @@ def test_a_waiter_that_was_taken_for_dead_queues_again(store, spawn):
     sleeper.result()
 
 
-def test_a_waiter_is_not_removed_once_it_has_entered(store):
+def test_a_waiter_is_not_removed_once_it_has_entered(store, marks_at_once):
     backend = get_backend()
     backend.publish = lambda claims: None  # It would replace the note as well.
     with lock("a"):
@@ -352,7 +364,9 @@ def test_a_waiter_is_not_removed_once_it_has_entered(store):
         assert not is_free("a")
 
 
-def test_the_released_code_lists_a_marked_waiter_and_queues_behind_it(store):
+def test_the_released_code_lists_a_marked_waiter_and_queues_behind_it(
+    store, marks_at_once
+):
     script = """
         from django_distlock import held_locks, lock
         say([record.label for record in held_locks()])

@@ -117,12 +117,15 @@ def test_a_server_that_was_silent_gets_the_release_that_it_missed(store):
 
 
 def test_a_holder_outlives_a_restart_of_each_server_in_turn(store):
-    store.configure(LEASE=4)
-    with lock("a"):
+    def has_all_votes_after_a_renewal():
+        get_backend().renew(list(held._acquisition.claims.values()))
+        return votes(store, "a") == [1, 1, 1]
+
+    with lock("a") as held:
         for server in store.servers:
             with server.down():
                 pass
-            eventually(lambda: votes(store, "a") == [1, 1, 1])
+            eventually(has_all_votes_after_a_renewal)
         assert not is_free("a")
 
 

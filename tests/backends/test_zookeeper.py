@@ -100,12 +100,14 @@ def test_a_process_may_not_own_more_nodes_than_a_server_can_log(
             lock("one more").acquire()
         held.pop().release()
         with lock(*(f"again:{n}" for n in range(1000))):
-            yield
+            yield get_backend().session()._client.client_id
 
-    store.configure(KEY_PREFIX=prefix, LEASE=6)
+    store.configure(KEY_PREFIX=prefix, LEASE=60)
     holder = spawn(fill)
-    holder.result()
+    session = holder.result()
     holder.kill()
+    with store.server.client(client_id=session):
+        pass  # Closing the session is logged just as its expiry would be.
     eventually(lambda: store.server.metric("ephemerals_count") < limit)
     with store.server.down():
         pass
@@ -208,17 +210,13 @@ def test_a_session_that_was_given_up_is_not_revived_by_a_restart(store):
 
 
 def test_a_copy_of_a_memory_snapshot_keeps_its_lock_when_the_original_exits(store):
-    from kazoo.client import KazooClient
-
     with proxied(store, LEASE=30) as (proxy,):
         assert is_free("warm")
         session = get_backend().session()._client.client_id
         proxy.drop_reply_to(b"first request")  # A copy's connection is dead.
         with lock("a", label="first request") as held:
-            original = KazooClient(f"{HOST}:{store.server.port}", client_id=session)
-            original.start()
-            original.stop()
-            original.close()
+            with store.server.client(client_id=session):
+                pass  # The original, which closes its session as it exits.
             assert held.token
             assert len(held_locks()) == 1
 

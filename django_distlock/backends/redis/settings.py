@@ -6,7 +6,7 @@ No error repeats a setting, since a mistyped one may hold a password anywhere.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -157,7 +157,7 @@ def _pool_of_cache(config: BackendConfig, alias: object) -> redis.ConnectionPool
 
 
 def check_settings(
-    backend: BaseBackend[Any], endpoints: list[Endpoint], servers: list[RedisServer]
+    backend: BaseBackend[Any], endpoints: list[Endpoint], servers: Iterable[RedisServer]
 ) -> list[checks.CheckMessage]:
     """Compare the endpoints with the caches', and ask each of these servers."""
     messages = list(_check_caches(backend.config, endpoints))

@@ -398,5 +398,7 @@ class RedlockBackend(BaseBackend[Ballot]):
         self.rest(keep=0)
 
     def after_fork_in_child(self) -> None:
-        for owner in self._pool, self._subscriptions, *self.voters:
-            owner.disown()
+        self._pool.disown()
+        self._subscriptions.disown()
+        for voter in self.voters:
+            voter.disown()
