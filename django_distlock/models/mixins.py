@@ -8,7 +8,7 @@ each model that inherits from one of these.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -370,19 +370,20 @@ class BalanceMixin(Counted):
 class _ForEachRow(models.Expression):
     #: Which of the model's counters, and which of that one's expressions.
     word: str
-    method: Callable[[CounterColumn], Any]
+    method: str
 
     def resolve_expression(self, query: Any = None, *args: Any, **kwargs: Any) -> Any:
         if (counter := getattr(query.model, f"_{self.word}", None)) is None:
             raise TypeError(f"{query.model._meta.label} has no {self.word}.")
-        return type(self).method(counter).resolve_expression(query, *args, **kwargs)
+        expression = getattr(counter, self.method)()
+        return expression.resolve_expression(query, *args, **kwargs)
 
 
 class AvailableStock(_ForEachRow):
     """``available_stock()`` for each row of a queryset."""
 
     word = "stock"
-    method = CounterColumn.available
+    method = "available"
 
 
 class AvailableBalance(AvailableStock):
@@ -395,7 +396,7 @@ class ReservedStock(_ForEachRow):
     """``reserved_stock()`` for each row of a queryset."""
 
     word = "stock"
-    method = CounterColumn.reserved
+    method = "reserved"
 
 
 class ReservedFunds(ReservedStock):

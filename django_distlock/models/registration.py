@@ -20,13 +20,13 @@ from django_distlock.compat import models as private
 from django_distlock.compat import packages
 from django_distlock.exceptions import InsufficientFunds, InsufficientStock
 from django_distlock.models.amounts import Amount, to_amount
+from django_distlock.models.counters import counters_of
 from django_distlock.models.counters.column import (
     NUMERIC,
     CounterColumn,
     Floor,
     at_least,
     count_of,
-    counters_of,
     is_unsigned,
 )
 from django_distlock.models.counters.edits import adapt_forms

@@ -114,8 +114,9 @@ def reconcile(counter: CounterColumn, using: str, note: str) -> int:
         with writing(using, counter.model._meta.label):
             no_key = connection.features.has_select_for_no_key_update
             list(rows.select_for_update(no_key=no_key).values_list("pk"))
-            if counter.pk.object_id_in_sql():
-                added += _insert_differences(counter, rows, cause)
+            if object_id := counter.pk.object_id_in_sql():
+                named = rows.annotate(distlock_id=object_id)
+                added += _insert_differences(counter, named, cause)
                 continue
             # Only Python can spell this kind of primary key.
             corrections = [
@@ -157,10 +158,8 @@ def _insert_differences(
     counter: CounterColumn, rows: QuerySet[Any], cause: Cause
 ) -> int:
     connection = connections[rows.db]
-    named = _with_sums(counter, rows).annotate(
-        distlock_id=counter.pk.object_id_in_sql()
-    )
-    sums = named.values("distlock_id", "distlock_value", "distlock_entries")
+    columns = "distlock_id", "distlock_value", "distlock_entries"
+    sums = _with_sums(counter, rows).values(*columns)
     # A LIMIT keeps the database from working out each sum once for each mention.
     source, source_params = sums[: 2**31].query.get_compiler(rows.db).as_sql()
     difference = "distlock_value - distlock_entries"

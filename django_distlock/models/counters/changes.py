@@ -117,7 +117,7 @@ class Change:
             return True
         generated = [f for f in self.model._meta.concrete_fields if f.generated]
         fields = self.counter.field, *generated
-        return any(field.column in self.own_test[0] for field in fields)
+        return any(str(field.column) in self.own_test[0] for field in fields)
 
     @cached_property
     def key_record(self) -> tuple[str, str]:
@@ -139,6 +139,10 @@ class Change:
             for each in shortages[:MAX_NAMED]
         )
         return self.counter.error(f"{facts}.", model=label, shortages=shortages)
+
+    @property
+    def adds_to_one_row(self) -> bool:
+        return len(self.amounts) == 1 and self.kind != "set"
 
     def taken(self) -> dict[Any, Amount]:
         return {pk: negate(amount) for pk, amount in self.amounts.items()}
@@ -217,10 +221,15 @@ def read_change(
         raise ValueError(f"There is nothing to {kind}.")
     rows = (row for row, _amount in given)
     using = using or database_of(rows) or router.db_for_write(model)
+    connection = connections[using]
+    if kind == "set":
+        lowest = min(amounts.values(), default=0)
+        if lowest < min(0, counter.sql(connection).least):
+            raise ValueError(f"The {counter.field.name} cannot be set to {lowest}.")
     return Change(
         counter,
         model,
-        connections[using],
+        connection,
         kind,
         amounts,
         currency,

@@ -30,10 +30,6 @@ from django_distlock.models.amounts import (
     negate,
     to_amount,
 )
-from django_distlock.models.counters import all_counters as all_counters
-from django_distlock.models.counters import counter_databases as counter_databases
-from django_distlock.models.counters import counter_named as counter_named
-from django_distlock.models.counters import counters_of as counters_of
 from django_distlock.models.counters.primary_keys import PrimaryKey
 from django_distlock.models.tables import Clock
 from django_distlock.models.tables.counters import ReservedAmount
@@ -218,34 +214,22 @@ class CounterColumn:
     ) -> None:
         """Give new values to rows that are locked."""
         sql = self.sql(connection)
+        subject = f" {sql.pk}"
+        case = " WHEN %s THEN %s"
+        if self.pk.composite:
+            subject = ""
+            case = f" WHEN ({sql.pk}) = {self.pk.placeholder} THEN %s"
         with connection.cursor() as cursor:
             for batch in batches(list(values)):
-                new, cases = self.for_each(connection, {pk: values[pk] for pk in batch})
+                cases: list[Any] = []
+                for pk in batch:
+                    cases += *self.pk.params(pk, connection), values[pk]
+                new = f"CASE{subject}{case * len(batch)} END"
                 chosen, keys = self.among(connection, batch)
                 cursor.execute(
                     f"UPDATE {sql.table} SET {sql.column} = {new} WHERE {chosen}",
                     [*cases, *keys],
                 )
-
-    def for_each(
-        self, connection: BaseDatabaseWrapper, values: Mapping[Any, Any]
-    ) -> SQL:
-        """Return SQL that has another value in each of some rows."""
-        if len(distinct := set(values.values())) == 1:
-            return "%s", list(distinct)
-        columns = self.sql(connection).pk
-        if self.pk.composite:
-            subject = ""
-            case = f" WHEN ({columns}) = {self.pk.placeholder} THEN %s"
-        else:
-            subject = f" {columns}"
-            case = " WHEN %s THEN %s"
-        params = [
-            param
-            for pk, value in values.items()
-            for param in (*self.pk.params(pk, connection), value)
-        ]
-        return f"CASE{subject}{case * len(values)} END", params
 
     def among(self, connection: BaseDatabaseWrapper, pks: Sequence[Any]) -> SQL:
         """Return the test that a row has one of these keys."""

@@ -124,7 +124,7 @@ def is_assignment(field: Any, value: Any) -> bool:
     if isinstance(value, Case):
         results = [*(when.result for when in value.cases), value.default]
         return any(is_assignment(field, result) for result in results)
-    parts = getattr(value, "get_source_expressions", list)()
+    parts: list[Any] = getattr(value, "get_source_expressions", list)()
     return all(is_assignment(field, part) for part in parts)
 
 

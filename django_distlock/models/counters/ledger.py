@@ -71,8 +71,9 @@ def locking(
     counter: CounterColumn, using: str, pks: Collection[Any]
 ) -> Iterator[LockedRows]:
     """Lock some rows. Store what was added to them, unless the block raises."""
+    nested = not connections[using].get_autocommit()
     with writing(using, counter.model._meta.label), fresh_reads():
-        rows = LockedRows(counter, using, pks)
+        rows = LockedRows(counter, using, pks, nested)
         yield rows
         rows.save()
 
@@ -81,15 +82,16 @@ class LockedRows:
     """Collects what is added to some locked rows, to store it in one statement."""
 
     def __init__(
-        self, counter: CounterColumn, using: str, pks: Collection[Any]
+        self, counter: CounterColumn, using: str, pks: Collection[Any], nested: bool
     ) -> None:
+        self.in_callers_transaction = nested
         self.counter = counter
         self.using = using
         self.connection = connections[using]
         #: The keys that were asked for, whether or not their rows exist.
         self.asked = set(pks)
         #: The rows that exist, as they were when they were locked.
-        self.found = counter.read(self.connection, pks, lock=True) if pks else {}
+        self.found = counter.read(self.connection, pks, lock=True)
         self.values = {pk: row.value for pk, row in self.found.items()}
         self.movements: list[Movement] = []
         #: The ids of the reservations that have been locked.
@@ -114,7 +116,8 @@ class LockedRows:
         """Refuse rows that hold another currency than this, or than each other."""
         for pk in pks:
             held = self.found[pk].currency
-            if held != (currency := currency or held):
+            currency = currency or held
+            if held != currency:
                 raise ValueError(
                     f"{self.counter.model._meta.label} {pk} holds {held}, and cannot"
                     f" take part in a change in {currency}."

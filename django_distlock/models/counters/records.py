@@ -208,14 +208,20 @@ class LockedReservation:
             raise Reservation.DoesNotExist(
                 "The reservation was rolled back, or deleted."
             )
+        self.state: str
+        self.reserved: str
         self.key, self.state, self.reserved, self.outcome, *times = rows[0]
         self.expires, self.ended, self.now = times
         late = self.expires is not None and self.expires <= self.now
-        live = self.state == HELD and not late
-        size = len(json.loads(self.reserved)) if live else 0
-        self.shares = self._lock_shares(size) if live or giving_back else []
-        # A share is missing if a sale took it back while we waited for the lock.
-        if self.state == HELD and (late or len(self.shares) < size):
+        self.shares: list[Share] = []
+        if self.state == HELD and not late:
+            expected = len(json.loads(self.reserved))
+            self.shares = self._lock_shares(expected)
+            # A share is missing if a sale took it back while we waited for the lock.
+            late = len(self.shares) < expected
+        elif giving_back:
+            self.shares = self._lock_shares(expected=0)
+        if self.state == HELD and late:
             self.end(EXPIRED)
 
     def _lock_shares(self, expected: int) -> list[Share]:

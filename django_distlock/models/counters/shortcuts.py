@@ -78,7 +78,7 @@ END"""
 
 def attempt(change: Change) -> Outcome | None:
     """Make a change of one row, if nothing is in its way."""
-    if len(change.amounts) != 1 or (tests := _tests(change)) is None:
+    if not change.adds_to_one_row or (tests := _tests(change)) is None:
         return None
     ((pk, amount),) = change.amounts.items()
     if not (change.key or change.reserve or change.counter.journal):
@@ -351,7 +351,7 @@ def _sell_on_mysql(connection: BaseDatabaseWrapper, pk: int, test: SQL) -> Any:
 
 def sold_out(change: Change) -> Exception | None:
     """Find a refusal without a lock, so that buyers who come too late form no queue."""
-    if len(change.amounts) != 1 or change.where or change.currency:
+    if not change.adds_to_one_row or change.where or change.currency:
         return None
     ((pk, amount),) = change.amounts.items()
     if amount > 0 or reads_from_snapshot(change.connection):

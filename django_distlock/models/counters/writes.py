@@ -6,8 +6,7 @@ Most are tried beforehand in one statement, by ``shortcuts.py``.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from django.db import connections, router
@@ -19,21 +18,17 @@ from django_distlock.compat.caches import fresh_reads
 from django_distlock.exceptions import ConditionFailed, KeyReused, Shortage
 from django_distlock.models.amounts import (
     Amount,
-    add,
-    from_database,
     negate,
-    subtract,
     to_amount,
-    total,
 )
 from django_distlock.models.counters import (
-    CANCELLED,
     CONFIRMED,
     EXPIRED,
     HELD,
     Reservation,
     records,
     shortcuts,
+    stocktaking,
 )
 from django_distlock.models.counters.changes import (
     Change,
@@ -45,7 +40,6 @@ from django_distlock.models.counters.changes import (
 from django_distlock.models.counters.column import (
     CounterColumn,
     latest,
-    live,
     reads_from_snapshot,
 )
 from django_distlock.models.counters.journal import Cause
@@ -59,9 +53,7 @@ from django_distlock.models.rows.loaded import remember_counts, restore_on_rollb
 from django_distlock.models.tables import Clock
 from django_distlock.models.tables.counters import (
     RENAMED,
-    ReservedAmount,
     UsedKey,
-    has_reservations,
     to_microseconds,
 )
 from django_distlock.utils import batches
@@ -83,10 +75,7 @@ def change_rows(
         raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
     change = read_change(model, counter, kind, given, **options)
     lock_before_reading(change.connection)
-    if kind == "set":
-        outcome = _repeat(change) or _set_with_locks(change)
-    else:
-        outcome = shortcuts.attempt(change) or _after_shortcut(change)
+    outcome = shortcuts.attempt(change) or _after_shortcut(change)
     show(counter, (row for row, _amount in given), outcome.values, change.connection)
     return outcome
 
@@ -158,16 +147,24 @@ def _after_shortcut(change: Change) -> Outcome:
 
 
 def _with_locks(change: Change) -> Outcome:
-    with locking(change.counter, change.using, change.amounts) as rows:
+    pks: Collection[Any] = change.amounts
+    if change.kind == "set":
+        pks = stocktaking.rows_to_lock(change)
+    with locking(change.counter, change.using, pks) as rows:
         if not _use_key(change):
             return _repeat_under_locks(change, rows)
         check(change, rows)
-        reservation = _insert_reservation(change, rows) if change.reserve else None
-        made = reservation and reservation.pk
-        cause = Cause(change.kind, change.key, change.note, made)
+        if change.kind == "set":
+            stocktaking.set_on_hand(change, rows)
+            return Outcome(rows.values)
+        reservation = None
+        cause = Cause(change.kind, change.key, change.note)
+        if change.reserve:
+            reservation = _insert_reservation(change, rows)
+            cause = cause._replace(reservation_id=reservation.pk)
         for pk, amount in change.amounts.items():
             rows.add(pk, amount, cause)
-    return Outcome(rows.values, reservation)
+        return Outcome(rows.values, reservation)
 
 
 def check(change: Change, rows: LockedRows) -> None:
@@ -209,14 +206,15 @@ def _matching_rows(change: Change) -> set[Any]:
 
 
 def _check_floors(change: Change, rows: LockedRows) -> None:
-    short = [
-        Shortage(pk, wanted, rows.free(pk))
-        for pk, wanted in change.taken().items()
-        if wanted > 0 and rows.free(pk) < wanted
-    ]
-    if short and rows.any_expired([shortage.pk for shortage in short]):
-        again = (Shortage(pk, n, rows.make_room(pk, n)) for pk, n, _ in short)
-        short = [each for each in again if each.available < each.requested]
+    wanted = change.taken()
+    lacking = [pk for pk, n in wanted.items() if n > 0 and rows.free(pk) < n]
+    if not lacking:
+        return
+    if rows.any_expired(lacking):
+        free = {pk: rows.make_room(pk, wanted[pk]) for pk in lacking}
+    else:
+        free = {pk: rows.free(pk) for pk in lacking}
+    short = [Shortage(pk, wanted[pk], free[pk]) for pk in free if free[pk] < wanted[pk]]
     if short:
         raise change.insufficient(short)
 
@@ -232,12 +230,14 @@ def _insert_reservation(change: Change, rows: LockedRows) -> Reservation:
     }
     values = list(columns.values())
     target = records.into(connection, Reservation, columns)
-    returning = " RETURNING id" if connection.vendor == "postgresql" else ""
+    insert = f"INSERT {target} VALUES ({records.marks(values)})"
     with connection.cursor() as cursor:
-        cursor.execute(
-            f"INSERT {target} VALUES ({records.marks(values)}){returning}", values
-        )
-        pk = cursor.fetchone()[0] if returning else cursor.lastrowid
+        if connection.vendor == "postgresql":
+            cursor.execute(f"{insert} RETURNING id", values)
+            (pk,) = cursor.fetchone()
+        else:
+            cursor.execute(insert, values)
+            pk = cursor.lastrowid
     records.insert_shares(change.counter, connection, change.taken(), pk, expires)
     return change.new_reservation(columns | {"id": pk})
 
@@ -314,118 +314,3 @@ def _key_reused(change: Change, what: str) -> KeyReused:
     label = change.model._meta.label
     key = change.key or ""
     return KeyReused(f"The key {key!r} of {label} {what}.", key=key, model=label)
-
-
-def _set_with_locks(change: Change) -> Outcome:
-    """Make each row's column what is on hand, less what reservations hold of it."""
-    counter = change.counter
-    for amount in change.amounts.values():
-        if amount < min(0, counter.sql(change.connection).least):
-            raise ValueError(f"The {counter.field.name} cannot be set to {amount}.")
-    pks = set(change.amounts)
-    if change.cancel:
-        pks |= _rows_of_surplus_reservations(change)
-    shares = ReservedAmount.objects.using(change.using)
-    if not change.connection.get_autocommit():
-        # A snapshot of the caller's may be older than the locks on the rows.
-        shares = latest(shares)
-    with locking(counter, change.using, pks) as rows:
-        if not _use_key(change):
-            return _repeat_under_locks(change, rows)
-        check(change, rows)
-        rows.take_back_all(change.amounts)
-        holdings = _holdings(change, shares)
-        if change.cancel:
-            _cancel_surplus(change, rows, holdings)
-        held = {pk: total(holdings[pk].values()) for pk in change.amounts}
-        _check_fit(change, rows, held)
-        cause = Cause("set", change.key, change.note)
-        for pk, on_hand in change.amounts.items():
-            difference = subtract(on_hand, add(held[pk], rows.values[pk]))
-            rows.add(pk, difference, cause)
-            if change.note and not difference:
-                rows.note(pk, rows.values[pk], cause)
-    return Outcome(rows.values)
-
-
-def _cancel_surplus(change: Change, rows: LockedRows, holdings: Holdings) -> None:
-    """Cancel the reservations that do not fit, and drop them from ``holdings``."""
-    surplus = _surplus(change, rows.found, holdings)
-    for pk in sorted(surplus):
-        stored = rows.lock_reservation(pk, giving_back=True)
-        if stored.state == HELD:
-            stored.end(CANCELLED)
-        rows.release(stored, change.note or f"Reservation {pk} cancelled")
-    for held in holdings.values():
-        for pk in held.keys() & surplus:
-            del held[pk]
-
-
-#: For each row, what each reservation holds of it, by the reservation's id.
-Holdings = defaultdict[Any, dict[int, Amount]]
-
-
-def _holdings(change: Change, shares: QuerySet[ReservedAmount]) -> Holdings:
-    counter = change.counter
-    holdings: Holdings = defaultdict(dict)
-    if not has_reservations(change.using):
-        return holdings
-    for batch in counter.records(shares, change.amounts):
-        found = batch.values_list("object_id", "reservation", "amount")
-        for object_id, reservation, amount in found:
-            pk = counter.pk.from_object_id(object_id)
-            holdings[pk][reservation] = from_database(amount, counter.field)
-    return holdings
-
-
-def _surplus(change: Change, rows: Mapping[Any, Any], holdings: Holdings) -> set[int]:
-    """Return the newest reservations, without which the others fit."""
-    excess = {
-        pk: subtract(add(total(held.values()), rows[pk].floor), change.amounts[pk])
-        for pk, held in holdings.items()
-        if pk in rows and rows[pk].floor is not None
-    }
-    by_reservation = defaultdict(list)
-    for pk in excess:
-        for reservation in holdings[pk]:
-            by_reservation[reservation].append(pk)
-    surplus = set()
-    for reservation, pks in sorted(by_reservation.items(), reverse=True):
-        if any(excess[pk] > 0 for pk in pks):
-            surplus.add(reservation)
-            for pk in pks:
-                excess[pk] = subtract(excess[pk], holdings[pk][reservation])
-    return surplus
-
-
-@fresh_reads()
-def _rows_of_surplus_reservations(change: Change) -> set[Any]:
-    """Foresee the other rows of the baskets to cancel, to lock all rows in order."""
-    holdings = _holdings(change, live(change.using))
-    rows = change.counter.read(change.connection, holdings)
-    reservations = Reservation.objects.using(change.using)
-    surplus = reservations.in_bulk(_surplus(change, rows, holdings))
-    return {pk for reservation in surplus.values() for pk in reservation.amounts}
-
-
-def _check_fit(change: Change, rows: LockedRows, held: dict[Any, Amount]) -> None:
-    if change.counter.floor is None:
-        return
-    room = {
-        pk: subtract(on_hand, rows.found[pk].floor or 0)
-        for pk, on_hand in change.amounts.items()
-    }
-    if short := [
-        Shortage(pk, held[pk], room[pk]) for pk in room if room[pk] < held[pk]
-    ]:
-        label = change.model._meta.label
-        pk, reserved, available = short[0]
-        problem = f"{label} {pk} cannot have {change.amounts[pk]} on hand"
-        if available < 0:
-            problem += f", since its floor is {rows.found[pk].floor}."
-        else:
-            problem += (
-                f", since {reserved} are reserved and only {available} would fit. Pass"
-                " cancel=True to cancel the newest reservations until the rest fit."
-            )
-        raise change.counter.error(problem, model=label, shortages=short)

@@ -312,10 +312,11 @@ class JournalEntry(models.Model):
     def __str__(self) -> str:
         return f"{self.amount:+} on {self.counter} of {self.object_id}"
 
-    def save(self, **kwargs: Any) -> None:  # type: ignore[override]
+    def save(self, **kwargs: Any) -> None:
         if not self._state.adding:
             _refuse()
-        super().save(**kwargs | {"force_insert": True})
+        kwargs["force_insert"] = True
+        super().save(**kwargs)
 
     def delete(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse()
