@@ -34,7 +34,8 @@ def _patched(backend: BaseBackend, **methods: Any) -> Any:
 def busy(name: str, *, backend: str = "default") -> Iterator[None]:
     """Hold a name elsewhere, so that asking for it times out, and at once."""
     runtime = get_runtime(backend)
-    take, wait = runtime.backend.take, runtime.backend.wait
+    take = runtime.backend.take
+    wait = runtime.backend.wait
 
     def take_others(claims: Sequence[Claim]) -> None:
         # A semaphore would find room beside the one holder.
