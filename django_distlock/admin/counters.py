@@ -52,8 +52,11 @@ def _row_names(label: str, object_ids: Iterable[str], using: str) -> dict[str, s
     for object_id in names:
         with suppress(ValueError):  # A URL may say anything.
             keys.append(counter.pk.from_object_id(object_id))
-    # A row's name often comes from its owner.
-    for row in counter.rows(using).select_related().filter(pk__in=keys):
+    rows = counter.rows(using).filter(pk__in=keys)
+    for field in counter.model._meta.concrete_fields:
+        if field.is_relation:  # A row's name often comes from its owner.
+            rows = rows.select_related(field.name)
+    for row in rows:
         names[counter.pk.to_object_id(row.pk)] = str(row)
     return names
 
