@@ -32,6 +32,10 @@ class Plain(Article):
     version: "models.BigIntegerField[int, int]" = models.BigIntegerField(default=0)
 
 
+class PlainItem(Article):
+    stock: "models.BigIntegerField[int, int]" = models.BigIntegerField(default=0)
+
+
 class Versioned(VersionedMixin, Article):
     pass
 

@@ -27,7 +27,7 @@ from django.utils.translation import gettext as _
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import Insufficient, VersionConflict
 from django_distlock.forms import CountFieldMixin, VersionedFormSetMixin
-from django_distlock.forms.counts import KEY, editors_of
+from django_distlock.forms.counts import KEY, editors_of, hidden_input
 from django_distlock.models.counters import journal
 from django_distlock.models.fields import version_field
 from django_distlock.models.rows import loaded
@@ -189,7 +189,7 @@ class VersionedAdminMixin(Base):
         shown = {str(row.pk): getattr(row, version.attname) for row in rows}
 
         def add_input(page: HttpResponse) -> None:
-            html = forms.HiddenInput().render(VERSIONS, json.dumps(shown))
+            html = hidden_input(VERSIONS, json.dumps(shown))
             page.content = page.content.replace(CSRF_INPUT, html.encode() + CSRF_INPUT)
 
         if isinstance(response, SimpleTemplateResponse):

@@ -15,6 +15,7 @@ from uuid import uuid4
 from django import forms
 from django.core.exceptions import ValidationError
 from django.db.models import Model
+from django.forms.utils import flatatt
 from django.utils.formats import localize
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
@@ -28,6 +29,8 @@ ADJUSTMENTS = "distlock_adjustments"
 COMPARED = "distlock_compared"
 #: Ends the name of the hidden input that holds the key.
 KEY = "count-key"
+
+_NUMBER = forms.DecimalField(required=False)
 
 
 class Levels(NamedTuple):
@@ -52,6 +55,12 @@ def editors_of(model: type[Model]) -> dict[str, Any]:
     """Return the ``CountEditor`` of each of a model's counters, by its field's name."""
     fields = getattr(model._meta, "distlock_counters", ())
     return {field.name: field.distlock_editor for field in fields}
+
+
+def hidden_input(name: str, value: Any) -> SafeString:
+    # A widget would render a template, which is slow for each row of a list.
+    attrs = {"name": name, "value": value}
+    return format_html('<input type="hidden"{}>', flatatt(attrs))
 
 
 class RowField(forms.Field):
@@ -93,10 +102,10 @@ class _BoundCount(forms.BoundField):
             return html
         seen = _number(field.levels.on_hand)
         if self._refused("count_conflict"):
-            html += self._hidden("refused", _number(field.typed()))
+            html += hidden_input(f"{self.html_name}-refused", _number(field.typed()))
         elif self._keeps_typed_value():
             seen = field.seen()
-        html += forms.HiddenInput().render(self.html_initial_name, seen)
+        html += hidden_input(self.html_initial_name, seen)
         if self.is_hidden:
             return html
         if amount := self._amount():
@@ -113,9 +122,6 @@ class _BoundCount(forms.BoundField):
     def _refused(self, code: str) -> bool:
         return self.form.has_error(self.name, code)
 
-    def _hidden(self, suffix: str, value: Any) -> SafeString:
-        return forms.HiddenInput().render(f"{self.html_name}-{suffix}", value)
-
     def _amount(self) -> str:
         """Return the input for an amount to add or remove, if it is of any use."""
         field = self.field
@@ -130,13 +136,15 @@ class _BoundCount(forms.BoundField):
         elif field.amount_was_added():
             amount = key = ""
         attrs = {
-            "step": "any",
+            "name": f"{self.html_name}-adjust",
+            "value": amount,
+            "class": field.widget.attrs.get("class"),  # An admin theme's look.
             "placeholder": _("such as 5 or -3"),
             "aria-label": _("Add or remove: %(name)s") % {"name": self.label},
             "style": "width: 10em",
         }
-        box = forms.NumberInput(attrs).render(f"{self.html_name}-adjust", amount)
-        return box + self._hidden(KEY, key or uuid4().hex)
+        box = format_html('<input type="number" step="any"{}>', flatatt(attrs))
+        return box + hidden_input(f"{self.html_name}-{KEY}", key or uuid4().hex)
 
     def _levels(self) -> str:
         """Return what is reserved, with a way to cancel it if it is in the way."""
@@ -276,7 +284,7 @@ def _captioned(caption: str, html: str) -> SafeString:
 
 def _parse(text: Any) -> Any:
     try:
-        return forms.DecimalField(required=False).clean(text)
+        return _NUMBER.clean(text)
     except ValidationError:
         return None
 

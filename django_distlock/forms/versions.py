@@ -18,13 +18,17 @@ from django import forms
 from django.core.exceptions import ValidationError
 from django.db.models import Model
 from django.utils.crypto import salted_hmac
-from django.utils.html import format_html
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_distlock.compat.models import drop_initial_forms, replace_data
-from django_distlock.forms.counts import CountFieldMixin, RowField, editors_of
+from django_distlock.forms.counts import (
+    CountFieldMixin,
+    RowField,
+    editors_of,
+    hidden_input,
+)
 
 if TYPE_CHECKING:
     FormSetBase = forms.BaseModelFormSet[Any, Any]
@@ -52,8 +56,7 @@ class _BoundVersion(forms.BoundField):
             seen = self.form.data.get(name, "")
         else:
             seen = json.dumps(field.stored or field.snapshot(), separators=(",", ":"))
-        widget = super().as_widget(*args, **kwargs)
-        return format_html("{}{}", widget, forms.HiddenInput().render(name, seen))
+        return super().as_widget(*args, **kwargs) + hidden_input(name, seen)
 
 
 class VersionFormField(RowField, forms.IntegerField):

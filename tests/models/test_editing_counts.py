@@ -267,6 +267,15 @@ def test_a_sale_between_validation_and_saving_is_not_undone(item, reserved_befor
 
 
 @on_sqlite
+def test_what_was_sent_comes_back_as_text(editor, item):
+    item.reserve_stock()
+    typed = '"><b>'
+    page = editor.save(editor.open(), stock_adjust=typed, stock_count_key=typed)
+    assert typed not in page
+    assert editor.value(page, "stock-adjust") == typed
+
+
+@on_sqlite
 def test_a_disabled_count_is_shown_and_never_stored(item):
     item.reserve_stock(4)
     form = BareForm({"name": "Mine", "stock-adjust": "5"}, instance=item)

@@ -1,4 +1,4 @@
-"""The dashboard under the packages that restyle the admin."""
+"""Our pages under the packages that restyle the admin."""
 
 from subprocess import DEVNULL
 
@@ -8,6 +8,8 @@ from django.contrib.auth.models import User
 
 from django_distlock import lock, once
 from django_distlock.records import Holder
+from tests.app.models import Item, Shelf
+from tests.models.test_editing_counts import ADMIN, Editor
 from tests.support.browser import (
     accessibility_faults,
     check_every_screen,
@@ -60,3 +62,18 @@ def test_an_operator_sees_the_trouble_and_releases_a_lock(database, launch):
 @pytest.mark.parametrize("page", ["", "lock/", "reservation/", "journalentry/"])
 def test_each_of_our_pages_opens(admin_client, page):
     assert admin_client.get(f"/admin/django_distlock/{page}").status_code == 200
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("kind", ADMIN)
+def test_staff_add_to_a_stock_and_count_it(database, client, kind):
+    client.force_login(User.objects.create_superuser("admin"))
+    shelf = Shelf.objects.create(name="A")
+    item = Item.objects.create(name="Tea", stock=10, shelf=shelf)
+    item.reserve_stock(4)
+    editor = Editor(kind, item, client)
+    assert editor.save(editor.open(), stock_adjust="5") is None
+    page = editor.open()
+    assert "15 on hand, 4 reserved, 11 available" in page
+    assert editor.save(page, stock="6") is None
+    assert item.available_stock() == 2
