@@ -4,6 +4,7 @@ Python's own hooks do run. Without them a child hangs if another thread wanted t
 at the wrong moment. tests/deployments has the real uWSGI.
 """
 
+import gc
 import json
 import os
 import sys
@@ -51,6 +52,7 @@ def main():
         cursor.execute("SELECT 1")
     connection.close()
     held = lock("a").acquire()
+    gc.freeze()  # Or each child would go through all of it as it exits.
     # Each child does one thing, so that each has to notice the fork by itself.
     found = {
         "only exits": in_child(lambda: True),

@@ -19,6 +19,7 @@ for module in (
     "tests.support.stores",
     "django_distlock.decorators",
     "django_distlock.jobs.decorators",
+    "django_distlock.operations.recorder",
     "django_distlock.testing",
     "django_distlock.locks",
     "django_distlock.backends.database",
