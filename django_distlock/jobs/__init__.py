@@ -5,7 +5,7 @@
 ``@once``, ``@no_overlap`` and ``distlock_run`` start and end a run through ``runs``.
 That asks ``schedule`` whether one is due, and ``runners`` whether the last is alive.
 
-``@exactly_once`` stores its results with ``results``, and so does ``@idempotent`` in
-the layer above. ``table`` has the SQL of both kinds, and ``tenants`` keeps each
-tenant's jobs and results apart.
+``@exactly_once`` has its steps in ``tasks``. It stores with ``results``, and so does
+``@idempotent`` in the layer above. ``table`` has the SQL of jobs and results, and
+``tenants`` keeps each tenant's apart.
 """

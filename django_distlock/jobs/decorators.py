@@ -8,29 +8,24 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import json
 import math
 import os
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
-from django.core.exceptions import ImproperlyConfigured
-from django.core.serializers.json import DjangoJSONEncoder
-from django.db import DEFAULT_DB_ALIAS, Error, router
+from django.db import DEFAULT_DB_ALIAS, Error
 
-from django_distlock.exceptions import Deadlock, KeyReused, LockError, LockTimeout
+from django_distlock.exceptions import Deadlock, LockError, LockTimeout
 from django_distlock.jobs.modes import ASYNC, SYNC, Mode, run_sync
 from django_distlock.jobs.schedule import make_schedule
 from django_distlock.locks import Keywords, atomic_lock, defining_site, lock
 from django_distlock.locks.arguments import (
     Timeout,
     Unset,
-    canonical,
     clean_name,
     filler,
     placeholders,
@@ -43,14 +38,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-#: What Celery's ``bind=True`` and Django's ``takes_context=True`` pass first.
-TASK_CONTEXTS = {
-    "celery.app.task.Task",
-    "django.tasks.base.TaskContext",
-    "django_tasks.base.TaskContext",
-}
-NO_RESULT = b"null"
 
 
 class Skippable(Protocol):
@@ -345,117 +332,15 @@ def exactly_once(
                 "exactly_once cannot wrap an async function, as Django has no async"
                 " transactions. Wrap a sync one, and call it with sync_to_async()."
             )
-        signature = inspect.signature(function)
 
         async def steps(call: JobCall) -> Any:
-            return json.loads(_stored_or_run(call, signature, seconds, using, options))
+            from django_distlock.jobs.tasks import Task
+
+            task = Task(call.name, call.keys, call.function, seconds, using)
+            block = atomic_lock(call.template, using=task.using, **options)
+            block = block.filled({task.lock_name: call.template}, call.site)
+            return json.loads(task.stored_or_run(block))
 
         return _wrap(function, name, steps)
 
     return decorate
-
-
-def _stored_or_run(
-    call: JobCall,
-    signature: inspect.Signature,
-    ttl: float,
-    chosen_database: str | None,
-    options: Keywords,
-) -> bytes:
-    """Return the call's result as JSON, having run the function if there was none."""
-    from django_distlock.jobs import results, tenants
-    from django_distlock.models.tables import StoredResponse
-
-    fingerprints = [results.sha256(text) for text in _spell_arguments(signature, call)]
-    first, *more = fingerprints
-    row = {"status": 200, "fingerprint": first, "headers": json.dumps(more)}
-    tenant = tenants.current_tenant()
-    using = chosen_database or router.db_for_write(StoredResponse)
-    others = [] if chosen_database else tenants.other_databases(StoredResponse, using)
-    keys = itertools.product(tenant.keys, call.keys)
-    ids = [results.sha256(json.dumps(["task", *key])) for key in keys]
-    result, *elsewhere = (results.Result(db, ids, [""], ttl) for db in [using, *others])
-
-    def stored() -> bytes | None:
-        for place in result, *elsewhere:
-            if found := place.find():
-                spellings = {found.fingerprint, *json.loads(found.headers)}
-                if spellings.isdisjoint(fingerprints):
-                    message = f"{call.name!r} was already used with other arguments."
-                    raise KeyReused(message, key=call.name)
-                return bytes(found.body or b"")
-        return None
-
-    def refuse(alias: str) -> None:
-        raise ImproperlyConfigured(
-            f"{call.name!r} keeps its result in database {using!r}, so a write to"
-            f" {alias!r} could happen twice. Give @exactly_once using={alias!r}, or"
-            " make that write in transaction.on_commit()."
-        )
-
-    def run() -> bytes:
-        with results.Writes(using, refuse).watching():
-            return _as_json(call.function(), f"The result of {call.name!r}").encode()
-
-    block = atomic_lock(call.template, using=using, **options)
-    try:
-        with block.filled({tenant.lock_name(call.name): call.template}, call.site):
-            # With one place to look, an INSERT is the look-up too. Most tasks return
-            # None, and so need no other statement.
-            if len(ids) == 1 and not others and result.insert(body=NO_RESULT, **row):
-                body = run()
-                if body != NO_RESULT or not result.is_ready_to_commit():
-                    result.update(body=body)
-                return body
-            if earlier := stored():
-                return earlier
-            body = run()
-            # A queue may turn Decimal("1.50") into "1.50", so each spelling counts.
-            for id in ids[: len(call.keys)]:
-                result.id = id
-                result.add(body=body, **row)
-            return body
-    except results.AlreadyStored:
-        # This run has been rolled back, in favour of one under another lock.
-        if earlier := stored():
-            return earlier
-        raise
-
-
-def _spell_arguments(signature: inspect.Signature, call: JobCall) -> list[str]:
-    """Return the arguments as JSON: as they were given, and as all equal ones are."""
-    bound = signature.bind(*call.function.args, **call.function.keywords)
-    given = {}
-    equal = {}
-    for name, value in bound.arguments.items():
-        kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__}
-        if name in ("self", "cls") or kinds & TASK_CONTEXTS:
-            continue
-        # Defaults are left out, so that a new parameter does not spoil old keys.
-        default = signature.parameters[name].default
-        if type(value) is type(default) and value == default:
-            continue
-        text = _as_json(value, f"Argument {name!r} of {call.name!r}")
-        with suppress(TypeError):  # A queue hands over a default tuple as a list.
-            if default is not signature.empty and text == _as_json(default, "It"):
-                continue
-        # After a trip through JSON, every dict's keys can be sorted.
-        given[name] = json.loads(text)
-        equal[name] = json.loads(_as_json(_canonical(value), name))
-    spellings = (json.dumps(each, sort_keys=True) for each in (given, equal))
-    return list(dict.fromkeys(spellings))
-
-
-def _canonical(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _canonical(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
-    return canonical(value)
-
-
-def _as_json(value: object, what: str) -> str:
-    try:
-        return json.dumps(value, cls=DjangoJSONEncoder)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{what} must be JSON for @exactly_once. {error}.") from error
