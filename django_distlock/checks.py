@@ -100,7 +100,9 @@ def check_deployment(**kwargs: Any) -> list[CheckMessage]:
 def check_stores(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
     """Connect only under ``check --deploy --database``, which nothing runs unasked."""
     messages: list[CheckMessage] = []
-    for backend in _backends() if databases else ():
+    if not databases:
+        return messages
+    for backend in _backends():
         try:
             backend.ping()
             known = backend.check(connect=False)

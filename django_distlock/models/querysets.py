@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
@@ -43,24 +43,19 @@ STRATEGY = "distlock_strategy"
 class _Block:
     """What ``locked()`` and ``locked_all()`` return. It refuses ``async with``."""
 
-    def __init__(self, block: AbstractContextManager[list[Any]], single: bool) -> None:
+    def __init__(self, block: AbstractContextManager[Any], method: str) -> None:
         self._block = block
-        self._single = single
+        self._method = method
 
     def __enter__(self) -> Any:
-        with ExitStack() as stack:
-            stack.enter_context(fresh_reads())
-            found = stack.enter_context(self._block)
-            self._entered = stack.pop_all()
-        return found[0] if self._single else found
+        return self._block.__enter__()
 
     def __exit__(self, *error: Any) -> bool | None:
-        return self._entered.__exit__(*error)
+        return self._block.__exit__(*error)
 
     async def __aenter__(self) -> NoReturn:
-        method = "locked" if self._single else "locked_all"
         raise TypeError(
-            f"{method}() opens a transaction, which Django cannot do in async"
+            f"{self._method}() opens a transaction, which Django cannot do in async"
             " code. Use `await Model.objects.amodify(change, ...)`, or put the `with`"
             " block in a function and call that through sync_to_async()."
         )
@@ -97,7 +92,8 @@ class LockingQuerySet(_QuerySet[M]):
             shared=shared,
             pk=lookups.get("pk", lookups.get(self.model._meta.pk.attname)),
         )
-        return self._block(selection, strategy, timeout, bump_version)
+        block = self._hold(selection, self._strategy(strategy), timeout, bump_version)
+        return _Block(block, "locked")
 
     def locked_all(
         self,
@@ -116,7 +112,8 @@ class LockingQuerySet(_QuerySet[M]):
         if not private.needs_its_order(rows):
             rows = in_key_order(rows)
         selection = Selection(rows, shared=shared, skip_locked=skip_locked)
-        return self._block(selection, strategy, timeout, bump_version)
+        block = self._hold(selection, self._strategy(strategy), timeout, bump_version)
+        return _Block(block, "locked_all")
 
     def modify(
         self,
@@ -130,13 +127,13 @@ class LockingQuerySet(_QuerySet[M]):
         """Call ``change(row)`` and save the row; after a conflict, start again."""
 
         def attempt(this: Try) -> M:
-            starving = chosen == OPTIMISTIC and this.failures >= OPTIMISTIC_TRIES
-            with self.locked(
-                *conditions,
-                strategy=PESSIMISTIC if starving else chosen,
-                timeout=timeout,
-                **lookups,
-            ) as row:
+            chosen = self._strategy(strategy)
+            if chosen == OPTIMISTIC and this.failures >= OPTIMISTIC_TRIES:
+                chosen = PESSIMISTIC
+            block = self.locked(
+                *conditions, strategy=chosen, timeout=timeout, **lookups
+            )
+            with block as row:
                 this.began()
                 if inspect.iscoroutine(result := change(row)):
                     result.close()  # It would never run, and the row be saved as it is.
@@ -147,22 +144,14 @@ class LockingQuerySet(_QuerySet[M]):
                 row.save(using=row._state.db)
             return row
 
-        chosen = self._strategy(strategy)
         return retry(attempt, TRIES, private.for_writing(self))
 
     async def amodify(
-        self,
-        change: Callable[[M], object],
-        /,
-        *conditions: Q,
-        strategy: str | None = None,
-        timeout: Timeout = Unset.TIMEOUT,
-        **lookups: Any,
+        self, change: Callable[[M], object], /, *conditions: Q, **options: Any
     ) -> M:
+        """Call ``modify()``, with the same arguments, from async code."""
         with site_for_threads():
-            return await sync_to_async(self.modify)(
-                change, *conditions, strategy=strategy, timeout=timeout, **lookups
-            )
+            return await sync_to_async(self.modify)(change, *conditions, **options)
 
     def select_for_share(
         self, nowait: bool = False, skip_locked: bool = False, of: Sequence[str] = ()
@@ -238,37 +227,30 @@ class LockingQuerySet(_QuerySet[M]):
     def _on_primary(self) -> Self:
         return private.use_primary(self.all())
 
-    def _block(
-        self, selection: Selection, asked: str | None, timeout: Timeout, bumping: bool
-    ) -> _Block:
-        strategy = self._strategy(asked)
-        block = strategies.hold(selection, strategy, timeout)
-        if bumping:
-            block = self._bumping(block, selection.using, strategy)
-        return _Block(block, selection.single)
-
     @contextmanager
-    def _bumping(
-        self, block: AbstractContextManager[list[M]], using: str, strategy: str
-    ) -> Iterator[list[M]]:
-        """Raise the versions of those rows that the block does not save."""
-        if not (version := version_field(self.model)):
-            raise ValueError(
-                f"bump_version needs a VersionField on {self.model._meta.label}."
-            )
-        with block as found:
-            before = [(row, getattr(row, version.attname)) for row in found]
-            yield found
+    def _hold(
+        self, selection: Selection, strategy: str, timeout: Timeout, bumping: bool
+    ) -> Iterator[Any]:
+        """Yield the rows. With ``bumping``, raise the versions of those not saved."""
+        version = None
+        if bumping and not (version := version_field(self.model)):
+            label = self.model._meta.label
+            raise ValueError(f"bump_version needs a VersionField on {label}.")
+        with fresh_reads(), strategies.hold(selection, strategy, timeout) as found:
+            before = [(row, getattr(row, version.attname)) for row in found if version]
+            yield found[0] if selection.single else found
+            if version is None:
+                return
             unsaved = [
                 row
                 for row, seen in before
                 if row.pk is not None and getattr(row, version.attname) == seen
             ]
             if strategy == OPTIMISTIC:  # The rows are not locked, so check them too.
-                everything: QuerySet[M] = LockingQuerySet(self.model, using=using)
-                everything.bulk_update(unsaved, [version.name])
+                rows: QuerySet[M] = LockingQuerySet(self.model, using=selection.using)
+                rows.bulk_update(unsaved, [version.name])
             else:
-                bump(unsaved, version, using)
+                bump(unsaved, version, selection.using)
 
 
 def _with_version(rows: private.Rows) -> private.Rows:

@@ -115,8 +115,9 @@ class Selection:
         names = [field.attname for field in self.rows.model._meta.pk_fields]
         # Not "pk", which Django gets wrong for a composite key under distinct().
         keys = self.rows.values_list(*names, flat=len(names) == 1)
-        # A second row is enough for get() to refuse, so do not lock a whole table.
-        return list(keys[: 2 if self.single else limit])
+        if self.single:  # A second row is enough for get() to refuse.
+            limit = 2
+        return list(keys[:limit])
 
     def keys_before_snapshot(self) -> list[Any] | None:
         """Return the keys to lock, if they must be read before the transaction begins.

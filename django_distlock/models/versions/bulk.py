@@ -363,26 +363,21 @@ def _upsert(
     assigned = [counters[field] for field in counters if field.name in written]
     raised = [each for each in counters.values() if _moves_floor(each, written)]
     guarded = watched or assigned or raised
-    keys = known = _matching_keys(table, objs, unique) if guarded else set()
+    known = set()
+    if guarded:
+        known = _matching_keys(table, objs, unique)
     for counter in assigned:
-        journal.refuse_if_reserved(counter, table.db, keys)
+        journal.refuse_if_reserved(counter, table.db, known)
     for counter in raised:
-        ledger.take_back_expired(counter, table.db, keys)
-    before = {c: journal.lock_values(c, table.db, keys) for c in watched}
-    seen = []
-    if version is None:
-        run(objs, **options)
+        ledger.take_back_expired(counter, table.db, known)
+    before = {c: journal.lock_values(c, table.db, known) for c in watched}
+    if version:
+        _insert_at_version_zero(objs, version, options, run)
     else:
-        seen = [int(getattr(obj, version.attname) or 0) for obj in objs]
-        names = [n for n in options["update_fields"] or () if n != version.name]
-        try:
-            for obj in objs:
-                version.set(obj, Value(0))  # A plain 0 would be stored as 1.
-            run(objs, **options | {"update_fields": names})
-        finally:
-            for obj, old in zip(objs, seen, strict=True):
-                version.set(obj, old)
-    keys = _matching_keys(table, objs, unique) if guarded or version else set()
+        run(objs, **options)
+    if not (guarded or version):
+        return
+    keys = _matching_keys(table, objs, unique)
     for counter in assigned:  # A rival may have inserted and reserved one meanwhile.
         journal.refuse_if_reserved(counter, table.db, keys - known)
     for counter, values in before.items():
@@ -392,12 +387,30 @@ def _upsert(
     _raise_versions(version, table.db, keys)
     stored = read_locked(table, keys, [version.attname])
     write = loaded.Write(table.db)
-    for obj, old in zip(objs, seen, strict=True):
+    for obj in {id(obj): obj for obj in objs}.values():
         new = stored.get(key_in(table.model, obj), {}).get(version.attname)
         # An object is current if its row is new, or had the version that it read.
-        if new in (1, old + 1):
+        if new in (1, int(getattr(obj, version.attname) or 0) + 1):
             version.set(obj, new)
             write.stored(obj, version)
+
+
+def _insert_at_version_zero(
+    objs: list[Any],
+    version: VersionField,
+    options: dict[str, Any],
+    run: Callable[..., object],
+) -> None:
+    """Run an upsert that leaves the versions of objects and of stored rows alone."""
+    seen = [getattr(obj, version.attname) for obj in objs]
+    names = [name for name in options["update_fields"] or () if name != version.name]
+    try:
+        for obj in objs:
+            version.set(obj, Value(0))  # A plain 0 would be stored as 1.
+        run(objs, **options | {"update_fields": names})
+    finally:
+        for obj, old in zip(objs, seen, strict=True):
+            version.set(obj, old)
 
 
 @fresh_reads()
