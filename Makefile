@@ -27,6 +27,7 @@ faults: .venv-tox/ready
 
 soak: .venv-tox/ready
 	$(TOX) run -e all -- tests/faults/test_endurance.py $(AT_LENGTH)
+	$(TOX) run -e all -- --ignore tests/faults -m soak --timeout 1800 $(AT_LENGTH)
 	$(TOX) run -e deployments -- --full $(ARGS)
 
 bench: .venv-tox/ready

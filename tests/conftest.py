@@ -37,6 +37,7 @@ collect_ignore = ["deployments"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: run only with --full")
+    config.addinivalue_line("markers", "soak: set on each test that --full changes")
 
 
 def pytest_addoption(parser):
@@ -84,6 +85,9 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return params.get("store", "none")
 
+    for item in items:
+        if "scale" in item.fixturenames or item.get_closest_marker("full"):
+            item.add_marker("soak")
     if not config.getoption("full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
     if wanted := config.getoption("store"):
