@@ -172,7 +172,7 @@ def test_beside_an_orm_cache(deploy, workload, cache):
 )
 def test_beside_django_read_only(deploy, workload, package):
     call = deploy("gunicorn", beside=package, warm_up=True)
-    assert call("write_while_read_only") == 4
+    assert call("write_while_read_only") == []
     assert Tally.objects.get().value == 0
     workload(call)
 

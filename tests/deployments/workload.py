@@ -4,7 +4,8 @@ import asyncio
 import os
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from asgiref.sync import async_to_sync
@@ -13,6 +14,7 @@ from django.http import JsonResponse
 from django.urls import path
 
 from django_distlock import atomic_lock, lock, no_overlap
+from tests.app.counter_models import Ware
 from tests.app.models import Item, Tally
 from tests.deployments import cached
 
@@ -96,23 +98,36 @@ def job():
 
 
 def write_while_read_only():
-    """Return how many blocks could read, and then had their write refused."""
+    """Return the writes that django-read-only has let through."""
     import django_read_only
 
-    refusals = 0
+    def update_in(block, read_first):
+        with block("tally"):
+            assert not read_first or Tally.objects.exists()
+            Tally.objects.update(value=-1)
+
+    ware = Ware.objects.create(stock=10)
+    reservation = ware.reserve_stock(1)
+    item = Item.objects.get()
+    writes = [
+        partial(update_in, block, read_first)
+        for block in (lock, atomic_lock)
+        for read_first in (False, True)
+    ]
+    writes += [item.save, item.take_stock, ware.take_stock]
+    writes += [partial(ware.reserve_stock, 1), reservation.confirm, reservation.cancel]
+    let_through = []
     django_read_only.disable_writes()
     try:
-        for block in lock, atomic_lock:
-            for read_first in False, True:
-                with block("tally"):
-                    assert not read_first or Tally.objects.exists()
-                    try:
-                        Tally.objects.update(value=-1)
-                    except django_read_only.DjangoReadOnlyError:
-                        refusals += 1
+        with lock("tally"), atomic_lock("other"):
+            Tally.objects.get()  # A block that only reads must still work.
+        for write in writes:
+            with suppress(django_read_only.DjangoReadOnlyError):
+                write()
+                let_through.append(str(write))
     finally:
         django_read_only.enable_writes()
-    return refusals
+    return let_through
 
 
 def perform(name):
