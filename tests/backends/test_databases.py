@@ -52,9 +52,10 @@ def waiting_connection(name):
 @pytest.mark.stores("pgbouncer")
 @each_form
 @pytest.mark.slow
-def test_eight_workers_on_a_pool_of_five_all_finish(store, spawn, form):
+def test_eight_workers_on_a_pool_of_five_all_finish(store, spawn, form, scale):
+    turns = scale(15, 50)
     store.configure(running(PgBouncer, 5).database)
-    assert race(spawn, [form], Tally.objects.create().pk) == 400
+    assert race(spawn, [form], Tally.objects.create().pk, turns) == 8 * turns
     assert not sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'")
 
 

@@ -11,6 +11,7 @@ from django_distlock.backends.postgresql import advisory
 from django_distlock.backends.postgresql import transaction as own_transaction
 from tests.app.models import Tally
 from tests.backends.test_own_transaction import advisory_locks, later_lock
+from tests.contract.test_transactions import race
 from tests.support.locks import in_thread, is_free
 from tests.support.released import released
 from tests.support.servers import eventually
@@ -26,9 +27,9 @@ def with_another_name(name, **options):
         yield held
 
 
-def wait_briefly(patch=setattr):
+def wait_briefly(patch=setattr, seconds=0.05):
     for module in advisory, own_transaction:
-        patch(module, "LONGEST_STATEMENT", 0.05)
+        patch(module, "LONGEST_STATEMENT", seconds)
 
 
 @pytest.fixture(autouse=True)
@@ -136,6 +137,22 @@ def test_a_reader_does_not_pass_a_writer_whose_statement_ends(spawn, form):
         reader = spawn(take_turn, True)
         assert not reader.has_result(0.6)
     assert writer.result() < reader.result()
+
+
+@direct
+@pytest.mark.slow
+def test_waiters_whose_statements_keep_running_out_lose_no_update(spawn, scale):
+    def hastily(form):
+        def enter(name, timeout):
+            wait_briefly(seconds=0.01)
+            return form(name, timeout=timeout)
+
+        return enter
+
+    turns = scale(6, 50)
+    forms = [hastily(form) for form in (lock, atomic_lock, with_another_name)]
+    assert race(spawn, forms, Tally.objects.create().pk, turns) == 8 * turns
+    assert advisory_locks() == 0
 
 
 RELEASED_WAITER = """

@@ -44,10 +44,10 @@ def write(pk, number):
     Tally.objects.filter(pk=pk).update(value=number)
 
 
-def race(spawn, forms, pk):
+def race(spawn, forms, pk, turns=50):
     def add(first):
         yield
-        for turn in range(first, first + 50):
+        for turn in range(first, first + turns):
             with forms[turn % len(forms)]("tally", timeout=60):
                 number = value(pk)
                 time.sleep(0.001)  # The work, during which another could read.
