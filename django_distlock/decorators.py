@@ -132,8 +132,8 @@ def _refuse(call: ViewCall, error: LockError, block: lock) -> HttpResponse:
     refusal = refusal_for(error)
     if refusal is None or (call.started and error.name not in block.names):
         raise error
-    for transaction in open_transactions() if call.started else ():
-        if transaction.connection.in_atomic_block:
+    for transaction in open_transactions():
+        if call.started and transaction.connection.in_atomic_block:
             transaction.connection.set_rollback(True)  # As the exception would have.
     return refusal.response(call.http)
 

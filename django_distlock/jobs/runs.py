@@ -211,9 +211,11 @@ class Run:
 
     def _check_on(self, job: Job, now: int) -> Start | None:
         """Return None unless the row has a run that may still be going."""
-        alive = is_alive(job) if job.outcome == Job.RUNNING else False
-        if alive is not None:
-            return Start.STILL_RUNNING if alive else None
+        alive = job.outcome == Job.RUNNING and is_alive(job)
+        if alive is False:
+            return None
+        if alive:
+            return Start.STILL_RUNNING
         if job.doubted is None or job.doubted > now:  # Or the clock has gone back.
             if self.has_doubted:  # The run has answered.
                 self.has_doubted = False
@@ -222,12 +224,12 @@ class Run:
             self.table.update({"doubted": now}, id=job.id, started=job.started)
             return Start.UNSURE
         self.has_doubted = True
-        runner = Runner.of(job)
-        silence = runner.silence if runner else self.silence
-        if now - job.doubted < silence * SECOND:
+        runner = Runner.of(job) or Runner(None, job.pid, None, self.silence)
+        if now - job.doubted < runner.silence * SECOND:
             return Start.UNSURE
-        frozen = runner and runner.is_connected(job.started, self.table.connection)
-        return Start.STILL_RUNNING if frozen else None
+        if runner.is_connected(job.started, self.table.connection):
+            return Start.STILL_RUNNING  # It is frozen.
+        return None
 
     def _labels(self) -> Columns:
         name = json.dumps(self.lock_name)
@@ -324,7 +326,6 @@ class ScheduledRun(Run):
 
         The two rows differ if an earlier release kept the job under another id.
         """
-        tenant = self.tenant
         ids = [id for key in self.keys for id in self._ids(key)]
         found = self.table.read(ids)
         job = self._own_row(found.rows)
@@ -332,8 +333,8 @@ class ScheduledRun(Run):
         if job._state.adding:
             for alias in tenants.other_databases(Job, self.table.using):
                 others += Table(Job, alias).read(ids).rows.values()
-        others = [row for row in others if row.tenant in (None, *tenant.keys)]
-        if not tenant.declared and any(row.tenant for row in others):
+        others = [row for row in others if row.tenant in (None, *self.tenant.keys)]
+        if not self.tenant.declared and any(row.tenant for row in others):
             problem = f"Job {self.name!r} has had a schedule for each database."
             raise ImproperlyConfigured(tenants.UNDECLARED.format(problem))
         past = [row for row in others if row.started <= found.now]
@@ -342,10 +343,8 @@ class ScheduledRun(Run):
     def _ids(self, name: str) -> list[str]:
         """Return the id that a name has with no tenants, and then the tenant's ids."""
         plain = digest(self.prefix, name, b"job").hex()
-        return [
-            plain,
-            *(self._id(key, name, b"tenant job") for key in self.tenant.keys),
-        ]
+        own = [self._id(key, name, b"tenant job") for key in self.tenant.keys]
+        return [plain, *own]
 
     def _own_row(self, stored: dict[str, Job]) -> Job:
         plain, *own = self._ids(self.keys[0])

@@ -41,7 +41,7 @@ FIELD = "idempotency_key"
 SESSION_KEY = "_distlock_caller"
 MAX_KEY_LENGTH = 255
 MULTIPART = "multipart/form-data"
-URLENCODED = "application/x-www-form-urlencoded"
+FORMS = MULTIPART, "application/x-www-form-urlencoded"
 DATA = str, bytes, int, float, UUID, Decimal, date, Model
 CHUNK = 64 * 1024
 
@@ -263,7 +263,9 @@ def _client(auth: Any) -> str:
         # The claims of a token change each time that it is renewed.
         lasting = auth.keys() - {"exp", "iat", "nbf", "jti"}
         auth = {str(claim): auth[claim] for claim in lasting}
-    return digest(auth) if auth and auth is not True and _is_data(auth) else ""
+    if auth and auth is not True and _is_data(auth):
+        return digest(auth)
+    return ""
 
 
 def _id_of(auth: Any) -> object:
@@ -301,11 +303,6 @@ class Content:
         self.request = call.request
         self.http = call.http
 
-    @property
-    def is_form(self) -> bool:
-        http = self.http
-        return http.method == "POST" and http.content_type in (MULTIPART, URLENCODED)
-
     def key(self) -> str | None:
         """Return the key of the header or the form field. A bad one comes out empty."""
         text = self.http.headers.get("Idempotency-Key")
@@ -330,12 +327,14 @@ class Content:
         if self.request is self.http:
             return query, _fields(self.http.POST, self.http.FILES)
         data = self.request.data
-        return query, dict(data.lists()) if isinstance(data, MultiValueDict) else data
+        if isinstance(data, MultiValueDict):
+            data = dict(data.lists())
+        return query, data
 
     @functools.cached_property
     def form(self) -> dict[str, list[Any]] | None:
         """The fields of a posted form, or None if Django would not parse it as one."""
-        if not self.is_form:
+        if self.http.method != "POST" or self.http.content_type not in FORMS:
             return None
         # Once REST framework has parsed a form, it puts it on Django's request too.
         if private.form_is_parsed(self.http) or (body := self._body()) is None:

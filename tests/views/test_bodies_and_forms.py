@@ -59,7 +59,7 @@ def test_a_large_upload_reaches_an_api_view_whole(method):
 
 
 @in_memory
-@pytest.mark.parametrize("kind", ["text/csv", identity.URLENCODED, identity.MULTIPART])
+@pytest.mark.parametrize("kind", ["text/csv", *identity.FORMS])
 def test_a_view_can_stream_any_body_and_it_is_not_held_in_memory(kind):
     @guard
     def view(request):
