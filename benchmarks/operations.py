@@ -24,7 +24,8 @@ from tests.support.servers import eventually
 URL = "/admin/django_distlock/lock/"
 #: The locks held, the jobs, and the templates in each interval of the week. The history
 #: has room for no more than the larger number.
-SIZES = (500, 1000, MAX_TEMPLATES // 10), (5000, 10_000, MAX_TEMPLATES)
+BUSY = 500, 1000, MAX_TEMPLATES // 10
+TEN_TIMES = 5000, 10_000, MAX_TEMPLATES
 
 
 def _fill_history(templates: int, tables: HistoryTables) -> None:
@@ -100,5 +101,6 @@ def dashboard() -> Iterator[Result]:
     """The dashboard and distlock_status, with many locks, jobs and incidents"""
     for store in "postgresql", "mysql", "sqlite":
         with on(store):
-            for size in SIZES:
-                yield from _measure(store, *size)
+            yield from _measure(store, *BUSY)
+    with on("postgresql"):
+        yield from _measure("postgresql", *TEN_TIMES)

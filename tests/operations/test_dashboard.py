@@ -102,6 +102,7 @@ def test_search_filters_and_pages(admin_client):
         assert names("show=waiting") == names("backend=redis") == []
         assert names("q=OTH*") == names("q=night*") == ["other"]
         assert names("q=p*") == []
+        assert 'href="?q=n&amp;p=2"' in admin_client.get(f"{URL}?q=n").text
 
 
 def test_an_empty_list_says_why(admin_client, settings):
