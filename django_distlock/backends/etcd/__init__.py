@@ -239,6 +239,11 @@ class EtcdBackend(OrderedBackend):
         results = self._transact([_listing(folder) for folder in folders], retry)
         return [_keys_in(result) for result in results]
 
+    def read_up_to(self, entry: QueueEntry, retry: Retry) -> list[str]:
+        listing = _listing(entry.folder)
+        listing["request_range"]["max_create_revision"] = number_of(entry.key)
+        return _keys_in(self._transact([listing], retry)[0])
+
     def read_notes(self, keys: Sequence[str], retry: Retry) -> dict[str, StoredNote]:
         steps = [{"request_range": {"key": stored_key(key)}} for key in keys]
         found = {

@@ -122,6 +122,10 @@ class OrderedBackend(BaseBackend[QueueEntry]):
     def read_queues(self, folders: Sequence[str], retry: Retry) -> list[list[str]]:
         """Return each folder's keys, oldest first."""
 
+    def read_up_to(self, entry: QueueEntry, retry: Retry) -> list[str]:
+        """Return an entry's queue. The keys behind its own may be left out."""
+        return self.read_queues([entry.folder], retry)[0]
+
     @abstractmethod
     def read_notes(self, keys: Sequence[str], retry: Retry) -> dict[str, StoredNote]:
         """Return the note of each key that exists."""
@@ -250,7 +254,7 @@ class OrderedBackend(BaseBackend[QueueEntry]):
 
     def _try_to_enter(self, claim: Claim[QueueEntry], entry: QueueEntry) -> None:
         request = partial(self.request, claim=claim)
-        (queue,) = request(self.read_queues, [entry.folder])
+        queue = request(self.read_up_to, entry)
         if not _is_its_turn(claim, entry, queue):
             return
         # Until its mark is gone, another process may remove a waiter.
