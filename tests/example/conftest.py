@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+QUICK_SETTINGS = "tests.example.settings"
 
 
 @pytest.fixture(scope="session")

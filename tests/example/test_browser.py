@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.example.conftest import copy_of, manage
+from tests.example.conftest import QUICK_SETTINGS, copy_of, manage
 from tests.support.browser import (
     accessibility_faults,
     check_every_screen,
@@ -82,7 +82,7 @@ class Site:
 @pytest.fixture(scope="module")
 def running(shop_file, tmp_path_factory, browser):
     env = copy_of(shop_file, tmp_path_factory.mktemp("running"))
-    with serving(env, "--buyers", 0, "--settings", "tests.example.settings") as url:
+    with serving(env, "--buyers", 0, "--settings", QUICK_SETTINGS) as url:
         site = Site(env, url, browser)
         with closing(site.database):
             yield site
@@ -272,6 +272,18 @@ def test_two_editors_and_a_sale(site):
     site.expire_carts()
     second.reload()
     assert "99 on hand, 0 reserved, 99 available" in second.inner_text("#result_list")
+
+
+def test_an_old_page_of_a_wallet_does_not_undo_a_new_limit(site):
+    pk = site.sql("SELECT min(id) FROM shop_wallet")
+    first, second = (site.open("admin", f"admin/shop/wallet/{pk}/") for _ in range(2))
+    first.fill("#id_credit_limit", "50")
+    save(first)
+    second.get_by_label("Add or remove: Balance").fill("2.50")
+    assert "Credit limit is now “50.00”" in save(second)
+    assert "changed successfully" in save(second)
+    stored = "SELECT credit_limit || ' ' || balance FROM shop_wallet WHERE id = ?"
+    assert site.sql(stored, pk) == "50 2.5"
 
 
 def test_staff_follow_the_records_and_delete_a_product(site):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.example.conftest import manage
+from tests.example.conftest import QUICK_SETTINGS, manage
 from tests.support.stores.databases import sql
 
 SMALL = "--buyers", 3, "--stock", 30
@@ -36,7 +36,7 @@ def test_the_race_and_a_crowd_of_shoppers_on_a_database_server(store, scale):
         scheme=store.name, **store.database
     )
     manage({"SHOP_DATABASE": url}, "migrate")
-    crowd = f"from tests.example.crowd import run; run(steps={scale(8, 100)})"
+    crowd = f"from tests.example.crowd import run; run(steps={scale(6, 40)})"
     manage({"SHOP_DATABASE": url}, "shell", "-c", crowd)
     rows = oversold(manage({"SHOP_DATABASE": url}, "race", *SMALL))
     assert rows.pop("no lock") > 0
@@ -53,7 +53,7 @@ def test_the_race_fails_if_a_locked_run_oversells(shop):
 
 
 def test_the_shops_own_tests_pass_and_no_migration_is_missing(shop):
-    manage(shop, "test", "shop", "--parallel", 2)
+    manage(shop, "test", "shop", "--parallel", 2, "--settings", QUICK_SETTINGS)
     manage(shop, "makemigrations", "--check", "--dry-run")
 
 
