@@ -27,7 +27,7 @@ from django.utils.translation import gettext as _
 from django_distlock.db.transactions import writing
 from django_distlock.exceptions import Insufficient, VersionConflict
 from django_distlock.forms import CountFieldMixin, VersionedFormSetMixin
-from django_distlock.forms.counts import KEY, editors_of, hidden_input
+from django_distlock.forms.counts import carries_a_key, editors_of, hidden_input
 from django_distlock.models.counters import journal
 from django_distlock.models.fields import version_field
 from django_distlock.models.rows import loaded
@@ -225,7 +225,7 @@ class VersionedAdminMixin(Base):
         # If a form loses the race after its validation, a second run shows the conflict
         # on the form. An action may have sent mail, so it is never run twice.
         is_action = ACTION_CHECKBOX_NAME in request.POST and "_save" not in request.POST
-        has_counts = not is_action and any(name.endswith(KEY) for name in request.POST)
+        only_once = carries_a_key(request.POST) and not is_action
         tries = 1 if is_action else 2
         for _try in range(tries):
             with (
@@ -233,11 +233,11 @@ class VersionedAdminMixin(Base):
                 transaction.atomic(using),
                 journal.edited_by(request.user.get_username()),
             ):
-                if has_counts and not _record_page(request, using):
+                if only_once and not _record_page(request, using):
                     self.message_user(request, _("Your changes were already saved."))
                     return HttpResponseRedirect(request.get_full_path())
                 response = view(request, *args, **kwargs)
-                if has_counts and not _was_saved(response):
+                if only_once and not _was_saved(response):
                     UsedKey.objects.using(using).filter(id=_page_id(request)).delete()
                 return response
         return self._start_over(request)

@@ -7,6 +7,8 @@ it showed, and a key, so that an amount that is sent twice is added once.
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,8 +29,6 @@ from django_distlock.compat.models import combine, notes
 ADJUSTMENTS = "distlock_adjustments"
 #: In ``notes()``: the counters whose new values a count field has compared.
 COMPARED = "distlock_compared"
-#: Ends the name of the hidden input that holds the key.
-KEY = "count-key"
 
 _NUMBER = forms.DecimalField(required=False)
 
@@ -61,6 +61,12 @@ def hidden_input(name: str, value: Any) -> SafeString:
     # A widget would render a template, which is slow for each row of a list.
     attrs = {"name": name, "value": value}
     return format_html('<input type="hidden"{}>', flatatt(attrs))
+
+
+def carries_a_key(data: Mapping[str, Any]) -> bool:
+    """Return whether a page has a count's key, which no other page has."""
+    initial = (value for name, value in data.items() if name.startswith("initial-"))
+    return any(re.fullmatch(r"\S* [0-9a-f]{32}", value) for value in initial)
 
 
 class RowField(forms.Field):
@@ -105,12 +111,19 @@ class _BoundCount(forms.BoundField):
             html += hidden_input(f"{self.html_name}-refused", _number(field.typed()))
         elif self._keeps_typed_value():
             seen = field.seen()
-        html += hidden_input(self.html_initial_name, seen)
+        amount = field.sent("adjust")
+        key = field.key()
+        if self._refused("key_reused"):
+            key = ""
+        elif field.amount_was_added():
+            amount = key = ""
+        # They share an input, since Django limits how many a request may have.
+        html += hidden_input(self.html_initial_name, f"{seen} {key or uuid4().hex}")
         if self.is_hidden:
             return html
-        if amount := self._amount():
+        if self._offers_amount():
             html = _captioned(_("Set on hand"), html)
-            html += _captioned(_("Add or remove"), amount)
+            html += _captioned(_("Add or remove"), self._amount(amount))
         return format_html("<span>{}{}</span>", html, self._levels())
 
     def _keeps_typed_value(self) -> bool:
@@ -122,29 +135,22 @@ class _BoundCount(forms.BoundField):
     def _refused(self, code: str) -> bool:
         return self.form.has_error(self.name, code)
 
-    def _amount(self) -> str:
-        """Return the input for an amount to add or remove, if it is of any use."""
+    def _offers_amount(self) -> bool:
         field = self.field
-        amount = field.sent("adjust")
-        key = field.sent(KEY)
-        in_trouble = amount or self._refused("count_conflict")
+        in_trouble = bool(field.sent("adjust")) or self._refused("count_conflict")
         wanted = field.adjustable or in_trouble or field.levels.has_reservations
-        if field.disabled or not wanted:
-            return ""
-        if self._refused("key_reused"):
-            key = ""
-        elif field.amount_was_added():
-            amount = key = ""
+        return wanted and not field.disabled
+
+    def _amount(self, amount: str) -> str:
         attrs = {
             "name": f"{self.html_name}-adjust",
             "value": amount,
-            "class": field.widget.attrs.get("class"),  # An admin theme's look.
+            "class": self.field.widget.attrs.get("class"),  # An admin theme's look.
             "placeholder": _("such as 5 or -3"),
             "aria-label": _("Add or remove: %(name)s") % {"name": self.label},
             "style": "width: 10em",
         }
-        box = format_html('<input type="number" step="any"{}>', flatatt(attrs))
-        return box + hidden_input(f"{self.html_name}-{KEY}", key or uuid4().hex)
+        return format_html('<input type="number" step="any"{}>', flatatt(attrs))
 
     def _levels(self) -> str:
         """Return what is reserved, with a way to cancel it if it is in the way."""
@@ -195,7 +201,13 @@ class CountFieldMixin(RowField):
 
     def seen(self) -> Any:
         """Return what the editor's page said was on hand."""
-        return _parse(self.bound.form.data.get(self.bound.html_initial_name))
+        return _parse(self._carried().partition(" ")[0])
+
+    def key(self) -> str:
+        return self._carried().partition(" ")[2]
+
+    def _carried(self) -> str:
+        return str(self.bound.form.data.get(self.bound.html_initial_name, ""))
 
     def has_moved(self) -> bool:
         return bool(self.editor and _number(self.levels.on_hand) != self.seen())
@@ -272,7 +284,7 @@ class CountFieldMixin(RowField):
 
     def _plan_amount(self) -> Any:
         key = None
-        if sent := forms.UUIDField(required=False).clean(self.sent(KEY)):
+        if sent := forms.UUIDField(required=False).clean(self.key()):
             key = f"form:{sent.hex}"
         return self.editor.plan_amount(self.row, self.sent("adjust"), key)
 

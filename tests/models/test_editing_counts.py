@@ -12,6 +12,7 @@ from django.forms import modelform_factory, modelformset_factory
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
+from django.utils.html import escape
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -230,6 +231,13 @@ def test_a_page_with_another_file_is_not_taken_for_a_double_click(item, admin_cl
 
 
 @on_sqlite
+def test_a_page_with_no_key_is_never_taken_for_a_double_click(admin_client):
+    for _ in range(2):
+        admin_client.post("/admin/app/ware/add/", {"stock": 5})
+    assert Ware.objects.count() == 2
+
+
+@on_sqlite
 def test_a_page_that_was_refused_can_be_sent_again(item, admin_client):
     editor = Editor("change", item, admin_client)
     page = editor.open()
@@ -270,9 +278,17 @@ def test_a_sale_between_validation_and_saving_is_not_undone(item, reserved_befor
 def test_what_was_sent_comes_back_as_text(editor, item):
     item.reserve_stock()
     typed = '"><b>'
-    page = editor.save(editor.open(), stock_adjust=typed, stock_count_key=typed)
+    page = editor.open().replace('value="10 ', f'value="10 {escape(typed)}')
+    page = editor.save(page, stock_adjust=typed)
     assert typed not in page
     assert editor.value(page, "stock-adjust") == typed
+
+
+@on_sqlite
+def test_a_row_of_a_list_sends_five_inputs_besides_its_columns(item, admin_client):
+    """With one more, a hundred rows of four columns would pass Django's limit."""
+    page = sent(Editor("list", item, admin_client).open())
+    assert sum("form-0-" in name for name in page) == 5 + 3
 
 
 @on_sqlite

@@ -118,7 +118,8 @@ def _inputs_after_save(form: Any) -> Iterator[tuple[str, str]]:
             yield f"{bound.html_name}-seen", json.dumps(field.snapshot())
         elif isinstance(field, CountFieldMixin) and field.editor and field.is_edited():
             typed = field.typed()
-            yield bound.html_initial_name, str(getattr(typed, "amount", typed))
+            number = getattr(typed, "amount", typed)
+            yield bound.html_initial_name, f"{number} {field.key()}"
 
 
 def _checking_password(
