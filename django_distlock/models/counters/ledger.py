@@ -40,7 +40,7 @@ from django_distlock.models.counters.column import (
     overdue,
 )
 from django_distlock.models.counters.journal import Cause, Movement
-from django_distlock.models.counters.records import LockedReservation, Share
+from django_distlock.models.counters.records import LockedReservation, Purpose, Share
 from django_distlock.models.tables.counters import (
     DELETED,
     ReservedAmount,
@@ -102,8 +102,8 @@ class LockedRows:
         """The clock, read after the wait for the rows."""
         return records.now(self.connection)
 
-    def lock_reservation(self, pk: int, giving_back: bool = False) -> LockedReservation:
-        stored = LockedReservation(self.connection, pk, giving_back)
+    def lock_reservation(self, pk: int, purpose: Purpose) -> LockedReservation:
+        stored = LockedReservation(self.connection, pk, purpose)
         self.now = stored.now
         self.reservations.append(pk)
         return stored

@@ -15,7 +15,7 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -189,14 +189,17 @@ def delete_shares(connection: BaseDatabaseWrapper, shares: Sequence[Share]) -> N
         run(connection, sql, ids)
 
 
-class LockedReservation:
-    """A reservation and its shares, locked. If it is overdue, it is marked expired.
+#: Why a reservation is locked, which decides what is needed of its shares. To "edit"
+#: is to touch only the shares of rows that are locked, which nobody can take back. Only
+#: to "give back" are the shares of one that has ended wanted too.
+Purpose = Literal["edit", "extend", "confirm", "give back"]
 
-    Expired shares are left for sales to take back, unless ``giving_back``.
-    """
+
+class LockedReservation:
+    """A locked reservation, and its shares. If it is overdue, it is marked expired."""
 
     def __init__(
-        self, connection: BaseDatabaseWrapper, pk: int, giving_back: bool = False
+        self, connection: BaseDatabaseWrapper, pk: int, purpose: Purpose
     ) -> None:
         self.connection = connection
         self.pk = pk
@@ -216,19 +219,21 @@ class LockedReservation:
         self.shares: list[Share] = []
         if self.state == HELD and not late:
             expected = len(json.loads(self.reserved))
-            self.shares = self._lock_shares(expected)
+            self.shares = self._shares(purpose, expected)
             # A share is missing if a sale took it back while we waited for the lock.
             late = len(self.shares) < expected
-        elif giving_back:
-            self.shares = self._lock_shares(expected=0)
+        elif purpose == "give back":
+            self.shares = self._shares(purpose, expected=0)
         if self.state == HELD and late:
             self.end(EXPIRED)
 
-    def _lock_shares(self, expected: int) -> list[Share]:
+    def _shares(self, purpose: Purpose, expected: int) -> list[Share]:
         connection = self.connection
         lock = lock_clause(connection)
         own = f"FROM {ReservedAmount._meta.db_table} WHERE reservation_id = %s"
-        if connection.vendor == "mysql":
+        if purpose == "edit" and not reads_from_snapshot(connection):
+            lock = ""
+        elif connection.vendor == "mysql":
             ids = [pk for (pk,) in run(connection, f"SELECT id {own}", [self.pk])]
             rows = select(connection, ReservedAmount, SHARE_COLUMNS, ids, lock)
             if len(rows) >= expected or not reads_from_snapshot(connection):

@@ -41,6 +41,7 @@ from django_distlock.models.counters.journal import Cause
 from django_distlock.models.counters.ledger import LockedRows, locking
 from django_distlock.models.counters.records import (
     LockedReservation,
+    Purpose,
     delete_shares,
     insert_shares,
     resize_shares,
@@ -65,13 +66,15 @@ def change(
         where=clean_where(where),
         note=clean_note(note),
     )
+    purpose: Purpose = "edit"
     if ttl is not UNCHANGED:
         edit.ttl = clean_ttl(ttl)
+        purpose = "extend"
     with locking(counter, edit.using, totals) as rows:
-        stored = rows.lock_reservation(reservation.pk)
+        stored = rows.lock_reservation(reservation.pk, purpose)
         before = stored.reserved
         if stored.state == HELD:
-            if ttl is not UNCHANGED:
+            if purpose == "extend":
                 stored.extend(edit.ttl)
             _set_totals(edit, totals, rows, stored)
     remember(reservation, stored.columns())
@@ -145,7 +148,7 @@ def confirm(reservation: Reservation, amount: Any, to: Any, note: object) -> boo
         return True
     changing = _read_confirmation(reservation, amount, to).changing
     with locking(counter, connection.alias, changing) as rows:
-        stored = rows.lock_reservation(reservation.pk)
+        stored = rows.lock_reservation(reservation.pk, "confirm")
         remember(reservation, {"reserved": stored.reserved})
         plan = _read_confirmation(reservation, amount, to)
         confirming = stored.state == HELD
@@ -223,7 +226,7 @@ def cancel(reservation: Reservation, note: object) -> bool:
     note = clean_note(note)
     _read_amounts_again(reservation)
     with locking(reservation.column, reservation.database, reservation.amounts) as rows:
-        stored = rows.lock_reservation(reservation.pk, giving_back=True)
+        stored = rows.lock_reservation(reservation.pk, "give back")
         cancelling = stored.state == HELD
         if cancelling:
             stored.end(CANCELLED)
@@ -236,8 +239,9 @@ def cancel(reservation: Reservation, note: object) -> bool:
 
 def extend(reservation: Reservation, ttl: object) -> None:
     life = clean_ttl(ttl)
-    with writing(reservation.database, "the reservations"):
-        stored = LockedReservation(connections[reservation.database], reservation.pk)
+    connection = connections[reservation.database]
+    with writing(connection.alias, "the reservations"):
+        stored = LockedReservation(connection, reservation.pk, "extend")
         if stored.state == HELD:
             stored.extend(life)
     remember(reservation, stored.columns())

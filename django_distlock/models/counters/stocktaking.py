@@ -59,7 +59,7 @@ def _cancel_surplus(change: Change, rows: LockedRows, holdings: Holdings) -> Non
     """Cancel the reservations that do not fit, and drop them from ``holdings``."""
     surplus = _surplus(change, rows.found, holdings)
     for pk in sorted(surplus):
-        stored = rows.lock_reservation(pk, giving_back=True)
+        stored = rows.lock_reservation(pk, "give back")
         if stored.state == HELD:
             stored.end(CANCELLED)
         rows.release(stored, change.note or f"Reservation {pk} cancelled")
