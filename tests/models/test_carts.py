@@ -92,7 +92,8 @@ def test_of_concurrent_repeats_exactly_one_acts(wares, spawn):
         acted = []
         for n in range(3):
             acted += pot.add_stock(1, key=f"add {n}"), pot.set_stock(9, key=f"set {n}")
-        acted += held[0].change(2), held[1].cancel(), held[3].cancel()
+        acted += held[0].change(2), held[1].cancel()
+        acted.append(transaction.atomic(held[3].cancel)())
         return acted + [transaction.atomic(held[n].confirm)() for n in (2, 4, 5)]
 
     answers = together(spawn, [work] * 3)

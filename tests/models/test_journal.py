@@ -54,6 +54,70 @@ def test_entries_tell_a_rows_whole_story():
     assert audit() == "Every journal adds up.\n"
 
 
+def test_an_entry_says_its_kind_and_keeps_every_note():
+    purse, other = Purse.objects.create(balance=50), Purse.objects.create()
+    purse.deposit(1, note="a")
+    purse.withdraw(1, note="b")
+    purse.transfer_to(other, 1, note="c")
+    purse.set_balance(49, note="d")
+    whole, part, paid, dropped = (purse.reserve_funds(4, note="e") for _ in range(4))
+    whole.confirm(note="f")
+    part.confirm(1, note="g")
+    paid.confirm(to=other, note="h")
+    dropped.cancel(note="i")
+    facts = "kind", "amount", "note", "reservation_id"
+    assert list(purse.balance_entries().values_list(*facts))[1:] == [
+        ("add", 1, "a", None),
+        ("take", -1, "b", None),
+        ("transfer", -1, "c", None),
+        ("set", 0, "d", None),
+        *(("reserve", -4, "e", each.pk) for each in (whole, part, paid, dropped)),
+        ("confirm", 0, "f", whole.pk),
+        ("release", 3, "g", part.pk),
+        ("confirm", 0, "h", paid.pk),
+        ("release", 4, "i", dropped.pk),
+    ]
+    received = other.balance_entries().values_list(*facts).last()
+    assert received == ("confirm", 4, "h", paid.pk)
+    purse.balance = F("balance") + 1
+    purse.save()
+    entries = purse.balance_entries()
+    assert (entries.first().kind, entries.last().kind) == ("open", "edit")
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_confirmation_with_a_note_does_not_wait_for_the_row(spawn):
+    ware = Ware.objects.create(stock=5)
+    held = ware.reserve_stock()
+    with transaction.atomic():
+        ware.take_stock()
+        assert spawn(lambda: held.confirm(note="Order 7")).result(20)
+    assert ware.stock_entries().get(kind="confirm").note == "Order 7"
+
+
+def test_entries_cannot_be_changed_or_deleted():
+    entries = Ware.objects.create(stock=5).stock_entries()
+    entry = entries.get()
+    entry.note = "Changed"
+    for attempt in (
+        entry.save,
+        entry.delete,
+        entries.delete,
+        lambda: entries.update(note=""),
+        lambda: JournalEntry.objects.bulk_update([entry], ["note"]),
+    ):
+        with pytest.raises(TypeError, match="cannot be changed or deleted"):
+            attempt()
+    assert entries.get().note == "Opening value"
+
+
+def test_entries_are_indexed_by_key():
+    table = JournalEntry._meta.db_table
+    with connection.cursor() as cursor:
+        indexes = connection.introspection.get_constraints(cursor, table)
+    assert ["key"] in [each["columns"] for each in indexes.values() if each["index"]]
+
+
 def test_every_way_of_saving_is_covered():
     ticket = Ticket.objects.create(stock=2**62)
     ticket.stock = F("stock") - 1
