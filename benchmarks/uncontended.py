@@ -9,10 +9,19 @@ from functools import partial
 from typing import Any
 
 import redis.asyncio
-from django.db import connection, transaction
+from django.db import transaction
 
 from benchmarks import peers
-from benchmarks.harness import Result, compare, entering, on
+from benchmarks.harness import (
+    Action,
+    Result,
+    compare,
+    cost,
+    crowd,
+    entering,
+    in_turns,
+    on,
+)
 from django_distlock import atomic_lock, lock
 from tests.app.models import Tally
 
@@ -128,14 +137,21 @@ def asynchronous() -> Iterator[Result]:
 
 
 def bystanders() -> Iterator[Result]:
-    """A query outside any lock"""
-    with on("sqlite"):
-        pk, wrappers = Tally.objects.create().pk, connection.execute_wrappers
+    """A query outside any lock, in a process that has run a block"""
 
-        def query(installed: list[Any]) -> None:
-            connection.execute_wrappers = installed
-            Tally.objects.get(pk=pk)
+    def query() -> None:
+        Tally.objects.get(pk=pk)
 
-        yield compare(
-            "sqlite", lambda: query(wrappers), "no app", lambda: query([]), 0.98
-        )
+    def in_transaction() -> None:
+        with transaction.atomic():
+            query()
+
+    def timing(process: Callable[..., list[Any]], action: Action) -> Callable[[], Any]:
+        return lambda: process(partial(cost, action))[0]
+
+    with on("sqlite"), crowd(1) as with_hooks, crowd(1) as without:
+        pk = Tally.objects.create().pk
+        with_hooks(entering(lambda: lock("a")))
+        for title, action in ("A query", query), ("In atomic()", in_transaction):
+            ours, theirs = in_turns(timing(with_hooks, action), timing(without, action))
+            yield Result(title, ours, "before the first block", theirs)

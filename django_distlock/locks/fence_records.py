@@ -6,9 +6,10 @@ what a record is for, and has the SQL.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 from django.db import connections
 
@@ -22,6 +23,8 @@ from django_distlock.locks.blocks import unguarded
 from django_distlock.locks.fence_waits import FenceWaiter, Use, as_writer
 from django_distlock.utils.clock import monotonic
 
+T = TypeVar("T")
+
 
 class RecordKeeper:
     """Does that on one connection."""
@@ -29,7 +32,9 @@ class RecordKeeper:
     def __init__(self, transaction: Transaction) -> None:
         self.transaction = transaction
         self.fence = transaction.fence
-        self._wait = FenceWaiter(transaction).wait
+
+    def _wait(self, use: Use, attempt: Callable[[], T | None]) -> T | None:
+        return FenceWaiter(self.transaction).wait([use], attempt)
 
     def uses(self, blocks: list[Acquisition]) -> list[Use]:
         """Return the blocks that need the fence, each with its record."""
@@ -69,13 +74,12 @@ class RecordKeeper:
             try:
                 if self._is_stored_elsewhere(use):
                     continue
-                is_alone = len(uses) == 1
-                if statement and is_alone and (ran := self._store_with(use, statement)):
+                if statement and (ran := self._store_with(use, statement)):
                     return ran
                 self._store(use)
             except NoRecords:
                 keys = sorted(use.record.names)
-                self._wait([use], partial(self.fence.try_read, keys))
+                self._wait(use, partial(self.fence.try_read, keys))
                 use.record.state = Recorded.IMPOSSIBLE
         return None
 
@@ -92,7 +96,7 @@ class RecordKeeper:
     def _store(self, use: Use) -> None:
         record = use.record
         keys = sorted(record.names)
-        if record.shared and not self._wait([use], partial(self.fence.try_read, keys)):
+        if record.shared and not self._wait(use, partial(self.fence.try_read, keys)):
             record.state = Recorded.NO_NEED  # There is nobody to evict.
             return
 
@@ -102,7 +106,7 @@ class RecordKeeper:
                     return False
                 return self.fence.try_store(record) or None
 
-        if not self._wait([use], try_store):
+        if not self._wait(use, try_store):
             return
         record.state = Recorded.YES
         if record.shared:  # Readers do not overtake each other.

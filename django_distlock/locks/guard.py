@@ -54,9 +54,11 @@ class Guard:
             self._prepare_transaction(statement)
             return statement.run()
 
-        uses = self._records.uses(self.blocks)
-        may_go_along = not any(block.lost for block in self.blocks)
-        if ran := self._records.store(uses, statement if may_go_along else None):
+        records = self._records
+        uses = records.uses(self.blocks)
+        # With several blocks, each must be checked before the statement may run.
+        along = statement if len(self.blocks) == 1 else None
+        if ran := records.store(uses, along):
             return ran.result
         if writers := self._writers(uses, statement):
             return self._write(writers, statement)

@@ -84,6 +84,9 @@ def _hook_cursors(**kwargs: Any) -> None:
 
 def _run(call: Call) -> Any:
     transaction = transaction_of(call.cursor.db)
+    is_under_way = transaction.used and not transaction.only_configured
+    if is_under_way and not (open_blocks.get() or _watchers):
+        return call.proceed(call.sql)  # There is nothing to fence, and nothing to note.
     statement = Statement(call)
     _before(statement, transaction)
     try:

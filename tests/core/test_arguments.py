@@ -269,4 +269,4 @@ def files_of_a_free_lock():
 def test_a_free_lock_passes_through_few_files(store, spawn):
     # In a process of its own, where no other thread has a transaction open.
     files = spawn(files_of_a_free_lock).result()
-    assert len(files) <= {"redis": 15, "postgresql": 18}[store.name], " ".join(files)
+    assert len(files) <= {"redis": 15, "postgresql": 19}[store.name], " ".join(files)

@@ -299,11 +299,12 @@ class PostgreSQLFence(Fence):
 
     # In autocommit
 
-    def _store_sql(self, record: FenceRecord, condition: str) -> str:
-        if not self.takes_records():
+    def _store_sql(
+        self, table: tables.RecordTable, record: FenceRecord, condition: str
+    ) -> str:
+        if self._read_only or not table.exists:
             raise NoRecords
         self._check_room(len(record.names))
-        table = self._table()
         lock = _try_all([(key, False) for key in sorted(record.names)])
         return (
             f"{_insist(f'{condition} AND {lock}')} {table.delete_last(record.names)};"
@@ -313,7 +314,7 @@ class PostgreSQLFence(Fence):
     def try_store(self, record: FenceRecord) -> bool:
         if self._busy and self.try_read(sorted(record.names)) is None:
             return False  # No more errors in the server's log.
-        sql = self._store_sql(record, "TRUE")
+        sql = self._store_sql(self._table(), record, "TRUE")
         if self.is_untouched():  # With one snapshot, it could miss the last record.
             sql = f"SET LOCAL transaction_isolation = 'read committed'; {sql}"
         try:
@@ -333,7 +334,7 @@ class PostgreSQLFence(Fence):
         table = self._table()
         if not (table.reads_committed and self._can_join(statement)):
             return None
-        sql = self._store_sql(record, f"{LEVEL} = 'read committed'")
+        sql = self._store_sql(table, record, f"{LEVEL} = 'read committed'")
         return self._run_after(table.watch_client + sql, statement)
 
     def try_read(self, keys: Sequence[int]) -> Records | None:
@@ -359,14 +360,12 @@ class PostgreSQLFence(Fence):
         options = self.connection.settings_dict["OPTIONS"]
         if options.get("server_side_binding") or in_pipeline(self.connection):
             return False  # Both send one statement at a time.
-        return (
-            statement.can_be_joined() and self.is_untouched() and self.takes_records()
-        )
+        return statement.can_be_joined() and self.is_untouched()
 
     def try_checked_write(self, wanted: Records, statement: Statement) -> Ran | None:
-        if not self._can_join(statement):
-            return None
         table = self._table()
+        if self._read_only or not (table.exists and self._can_join(statement)):
+            return None
         locks = sorted((key, True) for key, _ in wanted)
         self._check_room(len(locks))
         still_own = f"cardinality({table.lock_own(wanted)}) = {len(wanted)}"
