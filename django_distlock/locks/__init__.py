@@ -4,8 +4,9 @@
 import from here, and from ``arguments``.
 """
 
-from django_distlock.locks.api import Keywords, atomic_lock, lock
+from django_distlock.locks.api import Keywords, lock
 from django_distlock.locks.arguments import defining_site
+from django_distlock.locks.atomic import atomic_lock
 from django_distlock.locks.deadlocks import find_cycles
 from django_distlock.locks.handle import Held, lease_left
 from django_distlock.locks.runtime import get_backend, list_records

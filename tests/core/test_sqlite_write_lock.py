@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 
 from django_distlock import Deadlock, atomic_lock, lock
-from django_distlock.locks import api, deadlocks
+from django_distlock.locks import deadlocks
 from tests.app.models import Tally
 from tests.support.locks import await_waiters, in_thread, together
 from tests.support.stores.databases import sql
@@ -72,8 +72,8 @@ def test_atomic_lock_waits_for_the_write_lock_without_its_name(
 
     store.configure({"OPTIONS": {"transaction_mode": mode}})
     is_waiting = threading.Event()
-    original = api.atomic_lock._wait_to_begin
-    monkeypatch.setattr(api.atomic_lock, "_wait_to_begin", wait_to_begin)
+    original = atomic_lock._wait_to_begin
+    monkeypatch.setattr(atomic_lock, "_wait_to_begin", wait_to_begin)
     with atomic_lock("b"):
         other = in_thread(atomic_lock("a", timeout=60)(Tally.objects.count))
         assert is_waiting.wait(20)
