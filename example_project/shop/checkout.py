@@ -51,7 +51,7 @@ def buy_now(wallet: Wallet, product: Product, quantity: int, price: Decimal) -> 
         line = Line(product=product, quantity=quantity)
         payment = _new_payment(wallet, [line], reservation, by_card=False)
         _settle(payment, State.PAID)
-    order: Order = payment.orders.get()
+    order: Order = Order.objects.get(payment=payment)
     return order
 
 

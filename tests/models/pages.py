@@ -1,5 +1,6 @@
 import re
 from html.parser import HTMLParser
+from typing import Any
 
 
 class _Reader(HTMLParser):
@@ -33,7 +34,7 @@ class _Reader(HTMLParser):
             self.textarea = None
 
 
-def sent(html):
+def sent(html: object) -> dict[str, Any]:
     """Return what a browser would send for a page, its selects and text areas too."""
     reader = _Reader()
     reader.feed(str(html))
