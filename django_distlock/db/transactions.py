@@ -48,6 +48,8 @@ class Transaction:
         self.only_configured = False
         #: Called once, with whether a commit is next. They raise only interrupts.
         self.before_end: list[Callable[[bool], None]] = []
+        #: Called before the commit. If it raises, the transaction is rolled back.
+        self.check_commit: Callable[[Transaction], None] | None = None
         #: Called once, last first, and before any ``on_commit`` callback.
         self.after_end: list[Callable[[], None]] = []
         #: For a backend to keep things in until the end.
@@ -80,7 +82,9 @@ class Transaction:
     def is_free(self) -> bool:
         """Return whether this thread could run SQL of its own on it, in autocommit."""
         is_ours = compat.is_of_this_thread(self.connection)
-        return is_ours and self.in_autocommit() and not self.fence.is_writing
+        if not (is_ours and self.in_autocommit()) or self.fence.is_writing:
+            return False
+        return self.fence.is_untouched()  # Not while a stream() is unfinished.
 
     def is_manual(self) -> bool:
         return compat.is_manual(self.connection)
@@ -137,11 +141,18 @@ class Transaction:
         self._undo.released(sid)
 
     def rolling_back_to(self, sid: str) -> None:
-        self.fence.doubt()  # PostgreSQL frees the locks taken since.
+        self.fence.forget_checks()  # PostgreSQL frees the locks taken since.
         self._undo.rolled_back_to(sid)
 
     def ending(self, committing: bool) -> bool:
         """Return whether the commit has been sent, along with the fence's release."""
+        if committing and self.check_commit:
+            try:
+                self.check_commit(self)
+            except BaseException:
+                # Or atomic() would go on to turn autocommit on, which commits.
+                self.connection.rollback()
+                raise
         while self.before_end:
             self.before_end.pop()(committing)
         return committing and self.fence.commit_and_release()
@@ -154,6 +165,7 @@ class Transaction:
     def _reset(self) -> None:
         self.used = False
         self.only_configured = False
+        self.check_commit = None
         self.watched = Hook.CURSORS in installed
 
     def _block_ended(self) -> None:
@@ -238,7 +250,7 @@ def _after_fork() -> None:
         # Its locks are the parent's to release.
         transaction.forget()
         transaction.fence.connected()
-        transaction.fence.doubt()
+        transaction.fence.forget_checks()
         transaction.inherited = not transaction.connection.autocommit
 
 

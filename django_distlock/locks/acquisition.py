@@ -7,6 +7,7 @@ lock is released when the caller has let go and no transaction keeps it any long
 
 from __future__ import annotations
 
+import itertools
 import threading
 from asyncio import Task, _get_running_loop, current_task
 from collections.abc import Callable, Mapping
@@ -32,6 +33,7 @@ from django_distlock.utils.waiting import run_steps
 
 #: In ``Acquisition.kept_by``, stands for the block or the handle itself.
 CALLER = "the caller"
+_serials = itertools.count()
 
 
 def current_owner() -> object:
@@ -68,7 +70,9 @@ class Acquisition:
         self.site = site
         self.runtime = runtime = get_runtime(options.backend)
         #: What the guard knows of each database that the block has used.
-        self.fences: dict[object, FenceRecord] = {}
+        self.fence_records: dict[object, FenceRecord] = {}
+        #: Tells it from the others that use the same claims.
+        self.serial = next(_serials) % 16**6
         self.asked = monotonic()
         timeout = options.timeout
         self.timeout = runtime.backend.config.timeout if timeout is None else timeout

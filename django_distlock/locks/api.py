@@ -216,7 +216,7 @@ class lock(BaseLock):
     ) -> None:
         acquisition = self._close(error)
         try:
-            if acquisition.fences:
+            if acquisition.fence_records:
                 erase_records(acquisition)
         finally:
             acquisition.release()
@@ -236,7 +236,7 @@ class lock(BaseLock):
     ) -> None:
         acquisition = self._close(error)
         try:
-            if acquisition.fences:
+            if acquisition.fence_records:
                 erase_records(acquisition)
         finally:
             await acquisition.arelease()

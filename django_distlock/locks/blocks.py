@@ -31,6 +31,8 @@ class OpenBlock(ref[Acquisition]):
     ended: tuple[str, str] | None = None
     #: Whether an exception or a cancellation ended it.
     cut_short = False
+    #: The thread that ran the block, unless a task did.
+    owner: object = None
     #: By thread, the last call that ran SQL in the block on behalf of its owner.
     calls: dict[int, Token[None]] | None = None
 
@@ -54,6 +56,8 @@ class OpenBlock(ref[Acquisition]):
 
 def open_block(block: Acquisition) -> OpenBlock:
     entry = OpenBlock(block)
+    if not block.on_event_loop:
+        entry.owner = block.owner
     block.in_block = True
     if block.options.limit == 1:  # A semaphore protects no data.
         open_blocks.set((*open_blocks.get(), entry))
@@ -104,6 +108,9 @@ def left_behind() -> LockLost | None:
             continue
         if entry() in unguarded.get():
             continue
+        # A cancelled sync_to_async() can copy its thread's context to the caller.
+        if entry.owner is threading.current_thread():
+            continue
         if entry.cut_short or entry.began_this_call():
             name, backend = entry.ended
             return LockLost(
@@ -116,7 +123,7 @@ def left_behind() -> LockLost | None:
     return None
 
 
-def check(blocks: list[Acquisition]) -> None:
+def check_may_write(blocks: list[Acquisition]) -> None:
     """Raise ``LockLost`` unless the running code may write."""
     for block in blocks:
         if block.lost and block.active and block not in unguarded.get():

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class RecordKeeper:
-    """Does that on one connection."""
+    """Stores and checks blocks' records on one connection."""
 
     def __init__(self, transaction: Transaction) -> None:
         self.transaction = transaction
@@ -54,13 +54,13 @@ class RecordKeeper:
 
     def _record_of(self, block: Acquisition, names: tuple[str, ...]) -> FenceRecord:
         route = self.fence.route
-        if record := block.fences.get((route, names)):
+        if record := block.fence_records.get((route, names)):
             return record
         prefix = block.runtime.backend.prefix
         by_key = {self.fence.key(prefix, name): name for name in names}
-        holder = block.claims[names[0]].id
+        holder = f"{block.claims[names[0]].id}-{block.serial:x}"
         record = FenceRecord(route, by_key, block.options.shared, holder)
-        return block.fences.setdefault((route, names), record)
+        return block.fence_records.setdefault((route, names), record)
 
     # In autocommit
 
@@ -133,11 +133,11 @@ class RecordKeeper:
         To store the record a second time would evict a holder that has overtaken it.
         """
         block, record = use
-        if len(block.fences) == 1 or not self.fence.takes_records():
+        if len(block.fence_records) == 1 or not self.fence.takes_records():
             return False
         others = [
             other
-            for other in list(block.fences.values())
+            for other in list(block.fence_records.values())
             if other.state is Recorded.YES
             and other.route != record.route
             and other.holder == record.holder
@@ -227,7 +227,9 @@ def erase_records(block: Acquisition) -> None:
     """Have the records of a block that has ended deleted."""
     if block.runtime.inherited:
         return
-    for record in list(block.fences.values()):  # A thread of the block may add one.
+    for record in list(
+        block.fence_records.values()
+    ):  # A thread of the block may add one.
         if record.sender is None or record.state is Recorded.IMPOSSIBLE:
             continue
         transaction = transaction_of(record.sender.connection)

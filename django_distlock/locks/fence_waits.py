@@ -40,7 +40,7 @@ LATE = 0.002
 
 
 class Use(NamedTuple):
-    """A block, and its standing on one database."""
+    """A block's use of one database: the block, and its record there."""
 
     block: Acquisition
     record: FenceRecord
@@ -102,6 +102,8 @@ class FenceWaiter:
         self.alias = transaction.connection.alias
         #: The id of a claim that was seen to wait for us with SQLite's write lock.
         self._suspect = ""
+        #: The uses for which another of the caller's connections has the fence's lock.
+        self.held_elsewhere: list[Use] = []
 
     def wait(
         self,
@@ -134,7 +136,9 @@ class FenceWaiter:
     def _timeout(self, uses: list[Use]) -> float:
         has_records = all(use.record.state is Recorded.YES for use in uses)
         if self.fence.by_name and has_records:
-            return math.inf  # It ends as overtaken, or behind its own threads.
+            # Whoever has the lock is then a later holder, which _overtaken() soon
+            # finds out, or else another thread of the block.
+            return math.inf
         timeout = min(use.block.timeout for use in uses)
         if self.transaction.in_autocommit():
             return max(timeout, self.fence.least_wait())
@@ -152,10 +156,11 @@ class FenceWaiter:
         result = None
         while result is None:
             if any(use.record.writers - {self.fence} for use in uses):
-                # Another of the block's threads has it, which is no time lost.
+                # A write by another of the block's threads does not use up the timeout.
                 started = monotonic()
                 deadline = max(deadline, started + OWN_WRITE_GAP)
-            if self._held_elsewhere(uses) or self._overtaken(uses, started):
+            self.held_elsewhere = self._find_held_elsewhere(uses)
+            if self.held_elsewhere or self._overtaken(uses, started):
                 return None
             if cycle := self._cycle(uses, wait):
                 events.report_incident("deadlock", wait.alias, wait.claim)
@@ -182,13 +187,14 @@ class FenceWaiter:
         for use in uses:
             for waiter in use.waiters():
                 if waiter.write_lock == self.alias:
-                    if waiter.id == suspect:  # Once might be a caller that only tries.
+                    # A caller that gives up at once may be seen waiting, but not twice.
+                    if waiter.id == suspect:
                         return [wait.record(), waiter]
                     self._suspect = waiter.id
         return []
 
-    def _held_elsewhere(self, uses: list[Use]) -> bool:
-        """Whether the caller has the fence through another alias, or another thread."""
+    def _find_held_elsewhere(self, uses: list[Use]) -> list[Use]:
+        """Return those that the caller has fenced by another alias or thread."""
         this_thread = {transaction.fence for transaction in open_transactions()}
         others = this_thread.union(*(use.record.fences for use in uses))
         for other in others - {self.fence}:
@@ -197,8 +203,8 @@ class FenceWaiter:
                 if has_write_lock or use.record.keys <= other.ever_held:
                     with suppress(Error):  # Our own transaction may have failed.
                         if self.fence.is_held_by(other, min(use.record.names)):
-                            return True
-        return False
+                            return [use] if self.fence.by_name else uses
+        return []
 
     def _overtaken(self, uses: list[Use], started: float) -> bool:
         """Find out if it is a later holder that keeps the fence's lock."""

@@ -6,7 +6,7 @@ needs which part of it. Start at ``Guard.run()``.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -18,28 +18,49 @@ from django_distlock.db.fences.sqlite import Locked, SQLiteFence
 from django_distlock.db.statements import Statement
 from django_distlock.db.transactions import Transaction
 from django_distlock.exceptions import StaleSnapshot
-from django_distlock.locks import blocks as open_blocks
 from django_distlock.locks.acquisition import Acquisition
-from django_distlock.locks.blocks import active_blocks, unguarded
+from django_distlock.locks.blocks import (
+    active_blocks,
+    check_may_write,
+    left_behind,
+    note_statement,
+    unguarded,
+)
 from django_distlock.locks.fence_records import RecordKeeper
 from django_distlock.locks.fence_waits import FenceWaiter, Use, as_writer
 
 
 class Guard:
-    """Does that on one connection, for the blocks around the running code."""
+    """Fences one connection's statements for the blocks around the running code."""
 
     def __init__(self, transaction: Transaction) -> None:
         self.transaction = transaction
         self.fence = transaction.fence
         self.blocks = active_blocks()
+        #: Whether it has relied on a lock that another of the caller's connections has.
+        self._has_borrowed = False
 
     @property
     def _records(self) -> RecordKeeper:
         return RecordKeeper(self.transaction)
 
-    @property
-    def _waiter(self) -> FenceWaiter:
-        return FenceWaiter(self.transaction)
+    def _lock(
+        self,
+        uses: list[Use],
+        try_lock: Callable[[list[Use]], Records | None],
+        deadline: float | None = None,
+    ) -> tuple[list[Use], Records]:
+        """Wait for the fence's lock. Return the uses that got it, and their records."""
+        while uses:
+            waiter = FenceWaiter(self.transaction)
+            found = waiter.wait(uses, partial(try_lock, uses), deadline)
+            if found is not None:
+                return uses, found
+            if not waiter.held_elsewhere:
+                break  # A block is lost.
+            self._has_borrowed = True
+            uses = [use for use in uses if use not in waiter.held_elsewhere]
+        return [], set()
 
     def run(self, statement: Statement) -> Any:
         """Run one of the caller's statements, or raise ``LockLost``."""
@@ -85,8 +106,8 @@ class Guard:
 
     def _is_covered(self, statement: Statement) -> bool:
         """Return whether the connection already has the fence for all of the blocks."""
-        open_blocks.note_statement()
-        error = open_blocks.left_behind()
+        note_statement()
+        error = left_behind()
         if error and statement.may_write():
             raise error
         if self.fence.is_writing:
@@ -116,7 +137,7 @@ class Guard:
                 return Ran(statement.run())
             return None
 
-        ran = self._waiter.wait(uses, try_begin)
+        ran = FenceWaiter(self.transaction).wait(uses, try_begin)
         return ran.result if ran else statement.run()
 
     def enter(self, block: Acquisition, *, untouched: bool) -> None:
@@ -128,36 +149,39 @@ class Guard:
         if self.transaction.can_commit():  # A TestCase's cannot, and needs no fence.
             self.fence_transaction()
         is_lost = any(block.lost for block in self.blocks)
-        if (is_lost or open_blocks.left_behind()) and statement.may_write():
-            open_blocks.check(self.blocks)
+        if (is_lost or left_behind()) and statement.may_write():
+            check_may_write(self.blocks)
+        if self._has_borrowed and statement.may_write():
+            self.transaction.check_commit = _fence_again
 
     def fence_transaction(
         self, deadline: float | None = None, untouched: bool | None = None
     ) -> None:
         """Hold the fence until the transaction ends, and check or evict records."""
-        records = self._records
-        uses = [use for use in records.uses(self.blocks) if self._join(use)]
-        if uses:
-            if untouched is None:
-                untouched = self.transaction.has_read_nothing()
+
+        def try_lock(uses: list[Use]) -> Records | None:
             keys = sorted({key for use in uses for key in use.record.keys})
-            try_lock = partial(self.fence.try_lock, keys, untouched=untouched)
-            found = self._waiter.wait(uses, try_lock, deadline)
-            if found is None:
-                return
-            for block, record in uses:
-                is_new = record.state is Recorded.NOT_YET
-                if is_new and self.fence.snapshot and not untouched:
-                    self._refuse_old_snapshot(block)
-                self.fence.check_snapshot(record)
-            for use in uses:
-                records.settle(use, found)
-            self.fence.held.update(keys)
-            self.fence.ever_held.update(keys)
-        if not unguarded.get():
+            return self.fence.try_lock(keys, untouched=is_untouched)
+
+        records = self._records
+        wanted = [use for use in records.uses(self.blocks) if self._needs_lock(use)]
+        is_untouched = bool(untouched)
+        if wanted and untouched is None:
+            is_untouched = self.transaction.has_read_nothing()
+        locked, found = self._lock(wanted, try_lock, deadline)
+        for block, record in locked:
+            is_new = record.state is Recorded.NOT_YET
+            if is_new and self.fence.snapshot and not is_untouched:
+                self._refuse_old_snapshot(block)
+            self.fence.check_snapshot(record)
+        for use in locked:
+            records.settle(use, found)
+            self.fence.held.update(use.record.keys)
+            self.fence.ever_held.update(use.record.keys)
+        if len(locked) == len(wanted) and not unguarded.get():
             self.fence.blocks.update(map(ref, self.blocks))
 
-    def _join(self, use: Use) -> bool:
+    def _needs_lock(self, use: Use) -> bool:
         """Tie a block to the transaction. Return whether it still needs the lock."""
         block, record = use
         record.fences.add(self.fence)
@@ -191,7 +215,7 @@ class Guard:
         """Return the blocks whose lock a statement needs, after checking them all."""
         if not statement.may_write():
             return []
-        open_blocks.check(self.blocks)
+        check_may_write(self.blocks)
         return [use for use in uses if not use.record.shared]
 
     def _write(self, uses: list[Use], statement: Statement) -> Any:
@@ -210,28 +234,34 @@ class Guard:
     def _checked(self, uses: list[Use], statement: Statement) -> Iterator[bool]:
         """Lock for one write, and raise if a block is lost. Yield whether it locked."""
         fence = self.fence
-        keys = sorted({key for use in uses for key in use.record.names})
         limit: float | None = min(use.block.runtime.backend.lease for use in uses)
         call = statement.call
         if call.method == "executemany" and not isinstance(call.params, Sequence):
             limit = None  # A slow iterator cannot be told from a frozen process.
 
-        def try_begin() -> Records | None:
+        def try_begin(uses: list[Use]) -> Records | None:
+            keys = sorted({key for use in uses for key in use.record.names})
             found = fence.try_begin_write(keys, limit)
             if found is None:
                 fence.end_write()
             return found
 
         try:
-            found = self._waiter.wait(uses, try_begin)
-            if found is not None:
-                for use in uses:
-                    self._records.verify(use, found)
-                    fence.check_snapshot(use.record)
-            open_blocks.check(self.blocks)
+            locked, found = self._lock(uses, try_begin)
+            for use in locked:
+                self._records.verify(use, found)
+                fence.check_snapshot(use.record)
+            check_may_write(self.blocks)
             fence.is_writing = True
             with as_writer(uses, fence):
-                yield found is not None
+                yield bool(locked)
         finally:
             fence.is_writing = False
             fence.end_write()
+
+
+def _fence_again(transaction: Transaction) -> None:
+    """Check before a commit, as the connection that had the lock may have let go."""
+    guard = Guard(transaction)
+    guard.fence_transaction()
+    check_may_write(guard.blocks)

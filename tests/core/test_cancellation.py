@@ -6,8 +6,8 @@ from contextlib import nullcontext, suppress
 from contextvars import Context
 
 import pytest
-from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connection, transaction
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
+from django.db import connection, connections, transaction
 
 from django_distlock import LockLost, lock
 from tests.app.models import Tally
@@ -198,3 +198,31 @@ def test_and_one_in_the_middle_of_which_the_generator_is_closed():
     work = LateWork(Tally.objects.create, lambda _: Tally.objects.create())
     main()
     assert (work.error, Tally.objects.count()) == (None, 2)
+
+
+def test_a_caller_that_gave_up_on_a_function_is_not_in_that_functions_block():
+    def fail_in_a_block():
+        with lock("a"):
+            has_entered.set()
+            assert may_fail.wait(20)
+            raise KeyError
+
+    async def cancel(task):
+        await asyncio.to_thread(has_entered.wait, 20)
+        task.cancel()
+        # Some releases of asgiref wait for the function even so.
+        asyncio.get_running_loop().call_later(0.05, may_fail.set)
+
+    async def main():
+        cancelling = asyncio.create_task(cancel(asyncio.current_task()))
+        async with ThreadSensitiveContext():  # As in a request.
+            with suppress(asyncio.CancelledError, KeyError):
+                await sync_to_async(fail_in_a_block)()
+            await cancelling
+            await Tally.objects.acreate()
+            await sync_to_async(connections.close_all)()
+
+    has_entered = threading.Event()
+    may_fail = threading.Event()
+    asyncio.run(main())
+    assert Tally.objects.count() == 1

@@ -2,12 +2,13 @@
 
 import asyncio
 import threading
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from contextvars import copy_context
 from unittest.mock import patch
 
 import pytest
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.core.management import call_command
 from django.db import (
     IntegrityError,
     connection,
@@ -310,3 +311,98 @@ def test_a_record_that_cannot_be_erased_leaves_the_callers_transaction_alone(sto
     with pytest.raises(IntegrityError), lock("a"), connection.cursor() as cursor:
         Entry.objects.create(id="x")
         cursor.execute("INSERT INTO app_entry VALUES ('x', '')")
+
+
+@pytest.fixture
+def second_database(store):
+    name = f"second_{store.prefix}"
+    sql(f"CREATE DATABASE {name}")
+    with alias("second", NAME=name) as second:
+        call_command("migrate", "django_distlock", database="second", verbosity=0)
+        with second.schema_editor() as editor:
+            editor.create_model(Tally)
+        yield Tally.objects.using("second")
+
+
+@pytest.mark.stores("postgresql")
+def test_erasing_one_blocks_record_spares_the_next_in_its_transaction(
+    second_database, monkeypatch
+):
+    monkeypatch.setattr("django_distlock.db.fences.eraser.ERASED_AT_ONCE", 0)
+    with transaction.atomic():
+        with lock("a"):
+            second_database.create()
+        with lock("a"):
+            second_database.create()
+            eraser.flush()
+            second_database.create()
+    assert second_database.count() == 3
+
+
+@pytest.mark.stores("postgresql")
+def test_a_block_needs_no_second_connection_of_a_pool(store, second_database):
+    pytest.importorskip("psycopg_pool")
+    store.configure({"OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 3}}})
+    try:
+        with lock("a"), transaction.atomic():
+            second_database.create()
+    finally:
+        connection.close()
+        connection.close_pool()
+    assert second_database.count() == 1
+
+
+@pytest.mark.stores("postgresql")
+def test_a_block_can_end_while_a_stream_is_unfinished():
+    def stream():
+        with connection.cursor() as cursor:
+            with lock("a"):
+                rows = cursor.stream("SELECT generate_series(1, 3)")
+                next(rows)
+            return list(rows)
+
+    pytest.importorskip("psycopg")
+    assert in_thread(stream).result(20) == [(2,), (3,)]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+@pytest.mark.parametrize("around", [nullcontext, transaction.atomic])
+def test_a_threads_own_block_is_checked_while_the_outer_has_a_transaction(around):
+    def write_late():
+        with pytest.raises(LockLost), lock("b"):
+            Tally.objects.count()
+            overtake()
+            with around():
+                Tally.objects.create()
+
+    with atomic_lock("a"):
+        in_thread(copy_context().run, write_late).result(20)
+    assert not Tally.objects.exists()
+
+
+@pytest.mark.stores("redis", "redis+mysql")
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_a_threads_transaction_that_outlasts_the_fenced_one_is_checked_at_commit(
+    store, is_overtaken
+):
+    @transaction.atomic
+    def write_and_wait():
+        Tally.objects.create()
+        transaction.on_commit(committed.set)
+        has_written.set()
+        assert may_commit.wait(20)
+
+    has_written, may_commit, committed = (threading.Event() for _ in range(3))
+    store.configure(LEASE=60)  # So that only the fence finds the loss.
+    with suppress(LockLost), lock("a"):
+        with transaction.atomic():
+            Tally.objects.count()
+            thread = in_thread(copy_context().run, write_and_wait)
+            assert has_written.wait(20)
+        if is_overtaken:
+            store.forget_locks()
+            in_thread(lock("a")(Tally.objects.count)).result(20)
+        may_commit.set()
+        error = thread.exception(20)
+    assert isinstance(error, LockLost) == is_overtaken
+    assert Tally.objects.exists() == committed.is_set() == (not is_overtaken)

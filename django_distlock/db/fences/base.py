@@ -57,7 +57,9 @@ class Route:
 
     def connect(self) -> BaseDatabaseWrapper:
         """Open a connection on the side, in autocommit and outside all blocks."""
-        settings = self.settings | {"AUTOCOMMIT": True}
+        options = dict(self.settings["OPTIONS"])
+        options.pop("pool", None)  # The caller may have the pool's last connection.
+        settings = self.settings | {"AUTOCOMMIT": True, "OPTIONS": options}
         connection = self.connection_class(settings, self.alias)
         Context().run(connection.connect)
         return connection
@@ -97,8 +99,8 @@ class FenceRecord:
     fences: set[Fence] = field(default_factory=set)
     #: Those on which it has the fence's lock for one statement, each on its own thread.
     writers: set[Fence] = field(default_factory=set)
-    #: On SQLite, the snapshot that an unfinished query kept when the block began.
-    snapshot: object = None
+    #: On SQLite, the state on which an unfinished query kept the block's first read.
+    data_version: object = None
     keys: frozenset[Key] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -201,7 +203,7 @@ class Fence:
     def evict(self, records: Records) -> None:
         """Take away earlier holders' records, under a lock that is already held."""
 
-    def doubt(self) -> None:
+    def forget_checks(self) -> None:
         """Have the next statement lock and check again."""
         self.blocks.clear()
         self.held.clear()
@@ -212,7 +214,7 @@ class Fence:
 
     def release(self) -> None:
         """Give back whatever does not end with the transaction by itself."""
-        self.doubt()
+        self.forget_checks()
         self.ever_held.clear()
 
     # In autocommit
@@ -272,5 +274,5 @@ def numbers(keys: Iterable[int]) -> str:
 
 
 def holders_of(records: Records) -> str:
-    """Return a list for SQL. A holder is a claim's id, which needs no escaping."""
+    """Return a list for SQL. A holder is made of hex digits, and needs no escaping."""
     return ", ".join({f"'{holder}'" for _, holder in records})

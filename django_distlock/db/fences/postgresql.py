@@ -215,7 +215,8 @@ class PostgreSQLFence(Fence):
             self._early_records = set()
             return found
         table = self._table()
-        if keys == self._busy:  # No more errors in the server's log.
+        if keys == self._busy:
+            # A refusal is an error in the server's log, so a retry asks in another way.
             (locked,) = run_raw(self.connection, f"SELECT {_try_all(keys)}")
             if not locked:
                 return None
@@ -313,7 +314,7 @@ class PostgreSQLFence(Fence):
 
     def try_store(self, record: FenceRecord) -> bool:
         if self._busy and self.try_read(sorted(record.names)) is None:
-            return False  # No more errors in the server's log.
+            return False  # Asked first, as a refusal is an error in the server's log.
         sql = self._store_sql(self._table(), record, "TRUE")
         if self.is_untouched():  # With one snapshot, it could miss the last record.
             sql = f"SET LOCAL transaction_isolation = 'read committed'; {sql}"

@@ -228,7 +228,7 @@ class SQLiteFence(Fence):
 
     def try_store(self, record: FenceRecord) -> bool:
         self.store(record.names, record.holder)
-        record.snapshot = self._unfinished_snapshot()
+        record.data_version = self._unfinished_snapshot()
         if self.read(record.names) <= record.as_stored:
             return True
         try:
@@ -237,7 +237,7 @@ class SQLiteFence(Fence):
                 self.store(record.names, record.holder)  # It may have been evicted.
                 self.evict(found - record.as_stored)
         except StaleSnapshot:
-            record.snapshot = object()  # It cannot wait, so it may only read.
+            record.data_version = object()  # It cannot wait, so it may only read.
             return True
         finally:
             self.end_write()
@@ -260,9 +260,12 @@ class SQLiteFence(Fence):
         return id(driver), run_raw(self.connection, "PRAGMA data_version")
 
     def check_snapshot(self, record: FenceRecord) -> None:
-        if record.snapshot is not None and record.snapshot != self._data_version():
+        if (
+            record.data_version is not None
+            and record.data_version != self._data_version()
+        ):
             raise StaleSnapshot(ITERATING)
-        record.snapshot = None
+        record.data_version = None
 
     def try_read(self, keys: Sequence[int]) -> Records | None:
         return self.read(keys)
