@@ -202,7 +202,7 @@ def _defers(connection: Any) -> bool:
 def check_strategies(**kwargs: Any) -> list[CheckMessage]:
     if not hasattr(settings, "DISTLOCK_STRATEGIES"):
         return []
-    from django_distlock.models.rows.strategies import choose, configured_strategies
+    from django_distlock.models.rows.locking import choose, configured_strategies
 
     try:
         strategies = configured_strategies()

@@ -31,7 +31,7 @@ from django_distlock.forms.counts import carries_a_key, editors_of, hidden_input
 from django_distlock.models.counters import journal
 from django_distlock.models.fields import version_field
 from django_distlock.models.rows import loaded
-from django_distlock.models.rows.selection import read_locked
+from django_distlock.models.rows.locking import read_locked
 from django_distlock.models.tables import Clock
 from django_distlock.models.tables.counters import UsedKey
 from django_distlock.utils.keys import digest

@@ -126,9 +126,8 @@ def wrap_reverts(
             row = version._object_version.object
             if isinstance(row, SteppedModel):
                 save_record(row, version.db, lambda: usual(version))
-                del (
-                    version._object_version
-                )  # The cached object is no longer the record.
+                # The cached object is no longer the record.
+                del version._object_version
             else:
                 usual(version)
 

@@ -158,13 +158,6 @@ def for_writing(queryset: QuerySet[Any]) -> str:
     return str(rows._db or router.db_for_write(rows.model, **rows._hints))
 
 
-def use_primary(queryset: Rows) -> Rows:
-    """Like ``using(for_writing(queryset))``, but in place, to spare a copy."""
-    rows: Any = queryset
-    rows._db = for_writing(queryset)
-    return queryset
-
-
 def also_load(queryset: QuerySet[Any], name: str) -> None:
     """Take a field out of what ``only()`` or ``defer()`` would leave unread."""
     names, deferring = queryset.query.deferred_loading

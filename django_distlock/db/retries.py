@@ -162,21 +162,18 @@ def _mysql_limit(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[bo
         run_raw(connection, f"SET {setting} = {usual}")
 
 
-class snapshot_conflicts:
+@contextmanager
+def snapshot_conflicts(using: str, label: str, pk: object = None) -> Iterator[None]:
     """Under REPEATABLE READ, the database itself refuses to write a changed row.
 
     Turn that into ``VersionConflict``.
     """
-
-    def __init__(self, using: str, label: str, pk: object = None) -> None:
-        self.facts = using, label, pk
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    try:
+        yield
+    except OperationalError as error:
         if type(error) is OperationalError and error_code(error) in SNAPSHOT_TOO_OLD:
-            raise _snapshot_conflict(*self.facts) from error.__cause__
+            raise _snapshot_conflict(using, label, pk) from error.__cause__
+        raise
 
 
 def _snapshot_conflict(using: str, label: str, pk: object) -> VersionConflict:
@@ -217,10 +214,9 @@ def report(
     )
 
 
-def _pauses(count: int) -> Iterator[float]:
-    """Yield growing random pauses, so that rivals stop colliding."""
-    for gap in islice(backoff(0.02, 0.5), count):
-        yield _random.uniform(0, gap)
+def _pause(failures: int) -> float:
+    """Return a random pause that grows with each failure, so rivals stop colliding."""
+    return _random.uniform(0, next(islice(backoff(0.02, 0.5), failures, None)))
 
 
 @dataclass
@@ -255,15 +251,14 @@ class Try:
 
 def retry(attempt: Callable[[Try], R], attempts: int, using: str) -> R:
     """Call ``attempt``, a transaction, until it wins its race."""
-    pauses = _pauses(attempts - 1)
     this = Try(using, outermost=transaction.get_autocommit(using))
     while True:
         try:
             return attempt(this)
         except (VersionConflict, Deadlock, OperationalError) as error:
-            if not this.can_repeat(error):
+            if this.failures == attempts - 1 or not this.can_repeat(error):
                 raise
-            time.sleep(_next_pause(pauses, error))
+            time.sleep(_pause(this.failures))
             this.failures += 1
 
 
@@ -296,18 +291,15 @@ def retry_on_conflict(
 
     @functools.wraps(function)
     async def aretrying(*args: Any, **kwargs: Any) -> Any:
-        pauses = _pauses(attempts - 1)
+        failures = 0
         while True:
             try:
                 with fresh_reads():
                     return await function(*args, **kwargs)
-            except VersionConflict as conflict:
-                await asyncio.sleep(_next_pause(pauses, conflict))
+            except VersionConflict:
+                if failures == attempts - 1:
+                    raise
+                await asyncio.sleep(_pause(failures))
+                failures += 1
 
     return aretrying if iscoroutinefunction(function) else retrying
-
-
-def _next_pause(pauses: Iterator[float], conflict: Exception) -> float:
-    if (pause := next(pauses, None)) is None:
-        raise conflict
-    return pause

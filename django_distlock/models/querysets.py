@@ -1,6 +1,6 @@
 """``LockingQuerySet`` and ``LockingManager``: row locks, and guarded bulk writes.
 
-``strategies`` does the locking, and ``bulk`` the guarding.
+``locking`` takes the locks, and ``bulk`` does the guarding.
 """
 
 from __future__ import annotations
@@ -22,9 +22,13 @@ from django_distlock.compat.models import has_bulk_add
 from django_distlock.db.retries import Try, retry
 from django_distlock.locks.arguments import Timeout, Unset, site_for_threads
 from django_distlock.models.fields import counter_fields, version_field
-from django_distlock.models.rows import loaded, strategies
-from django_distlock.models.rows.selection import Selection, in_key_order
-from django_distlock.models.rows.strategies import OPTIMISTIC, PESSIMISTIC
+from django_distlock.models.rows import loaded, locking
+from django_distlock.models.rows.locking import (
+    OPTIMISTIC,
+    PESSIMISTIC,
+    Selection,
+    in_key_order,
+)
 from django_distlock.models.versions import bulk
 from django_distlock.models.versions.bulk import bump
 
@@ -87,7 +91,7 @@ class LockingQuerySet(_QuerySet[M]):
         else:  # A union has no filter().
             rows = self.all()
         selection = Selection(
-            private.use_primary(rows),
+            rows.using(private.for_writing(rows)),
             single=True,
             shared=shared,
             pk=lookups.get("pk", lookups.get(self.model._meta.pk.attname)),
@@ -222,10 +226,11 @@ class LockingQuerySet(_QuerySet[M]):
 
     def _strategy(self, asked: str | None) -> str:
         usual = private.query_notes(self).get(STRATEGY, PESSIMISTIC)
-        return strategies.choose(self.model, asked, usual)
+        return locking.choose(self.model, asked, usual)
 
     def _on_primary(self) -> Self:
-        return private.use_primary(self.all())
+        rows = self.all()
+        return rows.using(private.for_writing(rows))
 
     @contextmanager
     def _hold(
@@ -236,7 +241,7 @@ class LockingQuerySet(_QuerySet[M]):
         if bumping and not (version := version_field(self.model)):
             label = self.model._meta.label
             raise ValueError(f"bump_version needs a VersionField on {label}.")
-        with fresh_reads(), strategies.hold(selection, strategy, timeout) as found:
+        with fresh_reads(), locking.hold(selection, strategy, timeout) as found:
             before = [(row, getattr(row, version.attname)) for row in found if version]
             yield found[0] if selection.single else found
             if version is None:

@@ -10,8 +10,9 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -19,7 +20,7 @@ from uuid import UUID, uuid4
 
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DatabaseError, connections
-from django.db.models import DEFERRED, Field, Model, QuerySet
+from django.db.models import DEFERRED, Field, Model
 
 from django_distlock.compat.caches import fresh_reads
 from django_distlock.compat.models import awaits_db_default, notes
@@ -35,7 +36,7 @@ from django_distlock.models.fields import (
     counter_fields,
     version_field,
 )
-from django_distlock.models.rows.selection import for_update, read_locked
+from django_distlock.models.rows.locking import all_rows, for_update, read_locked
 
 #: In ``notes()``: by column, each counter's value as it was read or last written.
 COUNTS = "distlock_counts"
@@ -47,6 +48,8 @@ REVERTED = "distlock_reverted"
 UNCOMMITTED = "distlock_uncommitted"
 #: In ``notes()``: the random primary key that a new instance was given by default.
 RANDOM_KEY = "distlock_random_key"
+#: The notes that a rollback puts back.
+RESTORED = {COUNTS, EXEMPT, ADJUSTMENTS, ASSIGNED_VERSION, REVERTED, UNCOMMITTED}
 
 #: What JSON and array fields hold, and code may edit in place.
 MUTABLE = {dict, list}
@@ -115,7 +118,7 @@ def read_kept(model: Any, pk: Any, using: str, lock: bool = True) -> dict[str, A
         or field in counter_fields(model)
         or field.attname in model._meta.distlock_exempt
     ]
-    rows: QuerySet[Any] = QuerySet(model, using=using)
+    rows = all_rows(model, using)
     if not lock:
         return rows.filter(pk=pk).values(*names).first() or {}
     with writing(using, model._meta.label):
@@ -150,8 +153,8 @@ def changed_counts(
     """
     expected = {}
     unchanged = []
+    counts = notes(instance).get(COUNTS, {}) if was_read else {}
     for field in fields:
-        counts = notes(instance).get(COUNTS, {}) if was_read else {}
         value = getattr(instance, field.attname)
         if is_expression(value):
             continue
@@ -198,35 +201,31 @@ def note_current(instance: Model) -> None:
         known.pop(key, None)
 
 
-class _Checkpoint:
-    """An instance's version and counters before a write, for when it is undone.
+def _checkpoint(instance: Model, others: Iterable[str]) -> Callable[[], None]:
+    """Return what puts back an instance's version and counters, if a write is undone.
 
     If the instance kept version 5 after a rollback, someone else's change would get
     that number, and the instance could overwrite it. If it kept a count that was
     rolled back, its next save would take that for an edit.
     """
+    fields = version_field(type(instance)), *counter_fields(type(instance))
+    names = [*(field.attname for field in fields if field), *others]
+    values = {n: instance.__dict__[n] for n in names if n in instance.__dict__}
+    known = {key: value for key, value in notes(instance).items() if key in RESTORED}
+    adding = instance._state.adding
+    reference = weakref.ref(instance)
 
-    NOTES = COUNTS, EXEMPT, ADJUSTMENTS, ASSIGNED_VERSION, REVERTED, UNCOMMITTED
+    def restore() -> None:
+        if (row := reference()) is not None:
+            for name in names:
+                row.__dict__.pop(name, None)  # It may have been deferred.
+            row.__dict__.update(values)
+            for key in RESTORED:
+                notes(row).pop(key, None)
+            notes(row).update(known)
+            row._state.adding = adding
 
-    def __init__(self, instance: Model, others: Iterable[str]) -> None:
-        values = instance.__dict__
-        known = notes(instance)
-        self._instance = weakref.ref(instance)
-        self._adding = instance._state.adding
-        self._notes = {key: known[key] for key in self.NOTES if key in known}
-        fields = version_field(type(instance)), *counter_fields(type(instance))
-        self._names = [*(field.attname for field in fields if field), *others]
-        self._values = {name: values[name] for name in self._names if name in values}
-
-    def restore(self) -> None:
-        if (instance := self._instance()) is not None:
-            for name in self._names:
-                instance.__dict__.pop(name, None)  # It may have been deferred.
-            instance.__dict__.update(self._values)
-            for key in self.NOTES:
-                notes(instance).pop(key, None)
-            notes(instance).update(self._notes)
-            instance._state.adding = self._adding
+    return restore
 
 
 class Write:
@@ -247,7 +246,7 @@ class Write:
             restorers = self.log.current.restorers
             # Keyed by its state, since instances of one row are equal to each other.
             if instance._state not in restorers:
-                restorers[instance._state] = _Checkpoint(instance, others).restore
+                restorers[instance._state] = _checkpoint(instance, others)
 
     def raises(self, version: VersionField) -> None:
         """Have later reads of the table's versions marked as uncommitted."""
@@ -284,6 +283,7 @@ def restore_on_rollback(
     Write(using).will_change(instance, others)
 
 
+@dataclass(eq=False, repr=False)
 class _Uncommitted:
     """A version that was read or written in a transaction that may be rolled back.
 
@@ -292,16 +292,10 @@ class _Uncommitted:
     others than the database stored, so this has the ``row`` to read them from.
     """
 
-    def __init__(
-        self,
-        savepoints: list[Savepoint] | None,
-        values: dict[str, Any] | None = None,
-        row: tuple[type[Model], Any, str] | None = None,
-    ) -> None:
-        #: None in a pickle, which cannot follow the transaction.
-        self.savepoints = savepoints
-        self.values = values
-        self.row = row
+    #: None in a pickle, which cannot follow the transaction.
+    savepoints: list[Savepoint] | None
+    values: dict[str, Any] | None = None
+    row: tuple[type[Model], Any, str] | None = None
 
     def may_be_undone(self) -> bool:
         if self.savepoints is None:
@@ -342,7 +336,7 @@ def _versioned_values(instance: Model) -> dict[str, Any]:
 
 @fresh_reads()
 def _read_values(model: type[Model], pk: Any, using: str) -> dict[str, Any] | None:
-    row: Model | None = QuerySet(model, using=using).filter(pk=pk).first()
+    row = all_rows(model, using).filter(pk=pk).first()
     return None if row is None else _versioned_values(row)
 
 
@@ -372,7 +366,7 @@ def check_rolled_back(instance: Model, version: VersionField, using: str) -> Non
 def diagnose(instance: Model, using: str, expected: Expected) -> VersionConflict:
     """Return the conflict for a row that did not hold what was expected."""
     table = next(iter(expected)).model
-    rows: QuerySet[Any] = QuerySet(table, using=using)
+    rows = all_rows(table, using)
     connection = connections[using]
     if connection.vendor == "mysql" and connection.in_atomic_block:
         rows = for_update(rows)  # A plain read could be answered from an old snapshot.
@@ -414,10 +408,7 @@ def may_reuse_key(instance: Model, table: type[Model]) -> bool:
 
 
 def conflict(
-    instance: Model,
-    using: str,
-    expected: Expected,
-    found: dict[str, Any] | None,
+    instance: Model, using: str, expected: Expected, found: dict[str, Any] | None
 ) -> VersionConflict:
     """Return the error for a stale instance, and report it to the history."""
     differing = (f for f in expected if found and found[f.attname] != expected[f])

@@ -11,14 +11,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from django.db import IntegrityError, connections, transaction
 from django.db.models import F, Field, Model, Q, QuerySet, Value
 
 from django_distlock.compat.caches import fresh_reads
-from django_distlock.compat.querysets import query_notes
+from django_distlock.compat.querysets import is_sliced, query_notes
 from django_distlock.db.retries import snapshot_conflicts
 from django_distlock.db.transactions import writing
 from django_distlock.models.counters import counters_of, journal, ledger
@@ -32,7 +31,12 @@ from django_distlock.models.fields import (
 )
 from django_distlock.models.rows import loaded
 from django_distlock.models.rows.loaded import key_in, keys_of
-from django_distlock.models.rows.selection import for_update, in_key_order, read_locked
+from django_distlock.models.rows.locking import (
+    all_rows,
+    for_update,
+    in_key_order,
+    read_locked,
+)
 from django_distlock.utils import batches
 
 
@@ -57,11 +61,6 @@ CHECKED = "distlock_counters_checked"
 KEYS_PER_UPDATE = 20_000
 #: How many rows one query looks up by their unique columns. SQLite limits its depth.
 LOOKUPS_PER_QUERY = 200
-
-
-def _table(model: type[Model], using: str) -> QuerySet[Any]:
-    """Return all rows of a model, whatever its managers would hide or add."""
-    return QuerySet(model, using=using)
 
 
 @contextmanager
@@ -104,8 +103,8 @@ def update(
         for counter in counters_of(rows.model).values()
         if _assigns(counter, values) or _moves_floor(counter, values)
     ]
-    if not counters or CHECKED in query_notes(rows) or rows.query.is_sliced:
-        return _update_versions(rows, using, values, partial(run, rows))
+    if not counters or CHECKED in query_notes(rows) or is_sliced(rows):
+        return _update_versions(rows, using, values, run)
     with writing(using, rows.model._meta.label), fresh_reads():
         names = [counter.model._meta.pk.attname for counter in counters]
         found = list(latest(rows.using(using)).order_by().values_list(*names, "pk"))
@@ -121,20 +120,17 @@ def update(
         if connections[using].features.has_select_for_update:
             checked = batches(list({row[-1] for row in found}), KEYS_PER_UPDATE)
             parts = [rows.filter(pk__in=batch) for batch in checked or [[]]]
-        return sum(
-            _update_versions(part, using, dict(values), partial(run, part))
-            for part in parts
-        )
+        return sum(_update_versions(part, using, dict(values), run) for part in parts)
 
 
 def _update_versions(
     rows: QuerySet[Any], using: str, values: dict[str, Any], run: Callable[..., int]
 ) -> int:
-    """Update some rows with ``run(**values)``, and raise their versions."""
+    """Update some rows with ``run(rows, **values)``, and raise their versions."""
     model = rows.model
     version = version_field(model)
     if version is None or are_exempt(model, values):
-        return run(**values)
+        return run(rows, **values)
     loaded.Write(using).raises(version)
     seen = values.get(version.name)
     if checking := isinstance(seen, SeenVersion):
@@ -148,14 +144,13 @@ def _update_versions(
         if call.written_to == using and isinstance(call.instance, version.model)
     }
     if not (saved or several_tables or checking):
-        return run(**values)
+        return run(rows, **values)
     with writing(using, model._meta.label), ExitStack() as stack:
         # For two tables Django reads the matching keys, and then updates by key alone.
         # The lock keeps the filter true in between.
         if several_tables or checking:
-            matching = _table(model, using).filter(
-                pk__in=rows.using(using).values("pk")
-            )
+            keys = rows.using(using).values("pk")
+            matching = all_rows(model, using).filter(pk__in=keys)
             locking = for_update(in_key_order(matching))
             for found in locking.values(version.attname, "pk"):
                 if checking and found[version.attname] != seen:
@@ -163,7 +158,7 @@ def _update_versions(
                     raise loaded.conflict(stale, using, {version: seen}, found)
         for instance in saved.values():
             stack.enter_context(_following(instance, version, using, values))
-        return run(**values)
+        return run(rows, **values)
 
 
 @contextmanager
@@ -171,7 +166,7 @@ def _following(
     instance: Model, version: VersionField, using: str, names: Collection[str]
 ) -> Iterator[None]:
     """Keep an instance current through an update by its own save, or by a receiver."""
-    table = _table(version.model, using)
+    table = all_rows(version.model, using)
     key = key_in(version.model, instance)
 
     def stored() -> Any:
@@ -302,7 +297,7 @@ def create(
                 keys = keys_of(model, reusing)
                 journal.disown(counter, using, keys, unless_stored=True)
             if replacing:
-                _upsert(_table(model, using), objs, options, run, watched)
+                _upsert(all_rows(model, using), objs, options, run, watched)
             else:
                 with journal.recording(journalled, using, objs):
                     _insert(objs, using, options, run, need_keys=bool(journalled))
@@ -449,7 +444,7 @@ def _matching_keys(
 
 def _raise_versions(version: VersionField, using: str, keys: Iterable[Any]) -> int:
     loaded.Write(using).raises(version)
-    table = _table(version.model, using)
+    table = all_rows(version.model, using)
     plus_one = {version.name: F(version.name) + 1}
     return sum(table.filter(pk__in=b).update(**plus_one) for b in batches(sorted(keys)))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import transaction
-from django.db.models import F, Model, QuerySet
+from django.db.models import F, Model
 
 from django_distlock.compat import packages
 from django_distlock.compat.caches import fresh_reads
@@ -22,6 +22,7 @@ from django_distlock.exceptions import VersionConflict
 from django_distlock.forms import ADJUSTMENTS, CountFieldMixin, VersionFormField
 from django_distlock.models.fields import counter_fields
 from django_distlock.models.rows import loaded
+from django_distlock.models.rows.locking import all_rows
 from django_distlock.models.versions.save import GuardedModel, Save, database_for
 
 
@@ -69,8 +70,7 @@ def _save_record(row: Model, using: str, save_raw: Callable[[], None]) -> None:
         save.run(save_raw)
         if save.version and save.version.model is not row._meta.concrete_model:
             name = save.version.name
-            rows: QuerySet[Any] = QuerySet(type(row), using=using)
-            rows.filter(pk=row.pk).update(**{name: F(name) + 1})
+            all_rows(type(row), using).filter(pk=row.pk).update(**{name: F(name) + 1})
 
 
 def _stored_rows(draft: Model) -> list[Model]:

@@ -9,7 +9,7 @@ If that finds no row, the save raises ``VersionConflict``. Django calls back int
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -44,6 +44,7 @@ from django_distlock.models.fields import (
 )
 from django_distlock.models.rows import loaded
 from django_distlock.models.rows.loaded import REVERTED, Expected, key_in
+from django_distlock.models.rows.locking import all_rows
 from django_distlock.models.versions.bulk import SaveCall, editing, save_calls
 
 R = TypeVar("R")
@@ -178,7 +179,7 @@ def deleting(
         return delete(*args, **kwargs)
     loaded.check_rolled_back(instance, version, using)
     expected: Expected = {version: loaded.seen_version(instance, version)}
-    row: QuerySet[Any] = QuerySet(version.model, using=using).filter(
+    row = all_rows(version.model, using).filter(
         pk=key_in(version.model, instance), **{version.attname: expected[version]}
     )
     with transaction.atomic(using):
@@ -255,13 +256,10 @@ class Save:
             loaded.check_rolled_back(instance, self.version, using)
         outer = known.get(SAVE)  # A receiver may save it again.
         known[SAVE] = self
-        adjusting = ADJUSTMENTS in known and any(known[ADJUSTMENTS].values())
         try:
-            if parents or adjusting or self.reverting:
-                with self._transaction():
-                    self._write(save_base, parents)
-            else:
-                self._write(save_base, parents)
+            with self._transaction(parents):
+                self._prepare(parents)
+                save_base()
         except (_Stale, CounterReserved) as refusal:
             if connections[using].in_atomic_block:
                 # Django assumes the worst of any error, but nothing was written.
@@ -277,12 +275,15 @@ class Save:
     def __reduce__(self) -> Any:
         return type(None), ()  # A receiver may pickle the instance, to cache it.
 
-    def _transaction(self) -> AbstractContextManager[None]:
+    def _transaction(self, parents: dict[Any, Any]) -> AbstractContextManager[None]:
+        adjusting = any(notes(self.instance).get(ADJUSTMENTS, {}).values())
+        if not (parents or adjusting or self.reverting):
+            return nullcontext()
         if self.new or self.reverting:  # It may read before it writes.
             return writing(self.using, self.instance._meta.label)
         return transaction.atomic(self.using)
 
-    def _write(self, save_base: Callable[[], None], parents: dict[Any, Any]) -> None:
+    def _prepare(self, parents: dict[Any, Any]) -> None:
         instance = self.instance
         self.write = loaded.Write(self.using)
         self.write.will_change(instance)
@@ -293,7 +294,6 @@ class Save:
             self._read_parents(parents)
         if self.new and self.counters:
             loaded.fill_in_db_defaults(instance, self.counters)
-        save_base()
 
     def _read_parents(self, parents: dict[type[Model], Any]) -> None:
         """Fill in what ``Child(parent_ptr=parent)`` does not say of the parent's row.
@@ -324,7 +324,7 @@ class Save:
             return parent
         if (key := getattr(self.instance, link.attname)) is None:
             return None
-        rows: QuerySet[Any] = QuerySet(model, using=self.using).filter(pk=key)
+        rows = all_rows(model, self.using).filter(pk=key)
         if not link.remote_field.hidden:
             # If it has this child already, the save would overwrite a row unseen.
             rows = rows.filter(**{f"{link.related_query_name()}__isnull": True})

@@ -1,27 +1,50 @@
-"""Row locks, as each database allows them.
+"""Keeps other writers off some rows, as each database allows it.
 
-``Selection`` locks and reads the rows of a ``locked()`` or a ``locked_all()``, inside
-the transaction that ``strategies`` opens. The functions serve bulk writes too.
+``hold()`` does so by one of three strategies. "pessimistic" takes row locks.
+"optimistic" takes none, and relies on the version. The alias of a lock backend queues
+on a named lock, and then takes the row locks.
+
+``Selection`` locks and reads the rows, inside the transaction that ``hold()`` opens.
+The functions above it serve saves and bulk writes too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, cached_property
 from typing import Any
 from uuid import UUID
 
-from django.db import connections
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import F, Model, QuerySet
+from django.dispatch import receiver
 
 from django_distlock.compat import querysets as private
 from django_distlock.compat.caches import fresh_reads
-from django_distlock.exceptions import LockTimeout, VersionConflict
+from django_distlock.conf import configured_backends, read_config
+from django_distlock.db.retries import WORTH_REPORTING, report, row_wait
+from django_distlock.db.transactions import writing
+from django_distlock.exceptions import LockTimeout, UnknownBackend, VersionConflict
+from django_distlock.locks import atomic_lock
+from django_distlock.locks.arguments import MAX_NAMES, Timeout, Unset
+from django_distlock.models.fields import version_field
 from django_distlock.utils import batches
+from django_distlock.utils.clock import monotonic, to_timeout
 
+PESSIMISTIC = "pessimistic"
+OPTIMISTIC = "optimistic"
 #: How often to lock again when the wait has changed which rows a queryset chooses.
 MAX_ROUNDS = 20
+
+
+def all_rows(model: type[Model], using: str) -> QuerySet[Any]:
+    """Return all rows of a model, whatever its managers would hide or add."""
+    return QuerySet(model, using=using)
 
 
 def in_key_order(rows: QuerySet[Any]) -> Any:
@@ -46,16 +69,13 @@ def read_locked(
 
 
 def for_update(
-    rows: QuerySet[Any],
-    also: Iterable[str] = (),
-    features: Any = None,
-    **options: bool,
+    rows: QuerySet[Any], also: Iterable[str] = (), **options: bool
 ) -> QuerySet[Any]:
     """Lock the model's own tables, and the joined ones in ``also``.
 
     MariaDB cannot choose, and locks every table of the query.
     """
-    if (features or connections[rows.db].features).has_select_for_update_of:
+    if connections[rows.db].features.has_select_for_update_of:
         own = ["self", *_parent_links(rows.model._meta.concrete_model)]
         return rows.select_for_update(of=list(dict.fromkeys([*own, *also])), **options)
     return rows.select_for_update(**options)  # type: ignore[arg-type]
@@ -98,10 +118,6 @@ class Selection:
     @cached_property
     def connection(self) -> BaseDatabaseWrapper:
         return connections[self.using]
-
-    def stop_waiting(self) -> None:
-        nowait = not self.options.skip_locked  # SQL allows only one of the two.
-        self.options = self.options._replace(nowait=nowait)
 
     def read(self, rows: QuerySet[Any]) -> list[Any]:
         if self.single:
@@ -154,6 +170,7 @@ class Selection:
 
     def _lock_until_settled(self, early_keys: list[Any] | None) -> list[Any]:
         """Lock the matching rows, and again if the wait has changed which they are."""
+        unsettled = f"The matching rows of {self.label} kept changing."
         locked: set[Any] = set()
         wanted = set(self.keys() if early_keys is None else early_keys)
         for _round in range(MAX_ROUNDS):
@@ -168,11 +185,8 @@ class Selection:
             if not wanted:
                 return found
             if early_keys is not None:  # Only a new transaction may wait again.
-                raise VersionConflict(self._kept_changing(), model=self.label)
-        raise LockTimeout(self._kept_changing(), name=self.label)
-
-    def _kept_changing(self) -> str:
-        return f"The matching rows of {self.label} kept changing."
+                raise VersionConflict(unsettled, model=self.label)
+        raise LockTimeout(unsettled, name=self.label)
 
     def _read_unless_locked(self) -> list[Any]:
         if self.options.of is None and private.merges_rows(self.rows):
@@ -197,7 +211,7 @@ class Selection:
 
     def _lock(self, keys: Collection[Any]) -> set[Any]:
         """Lock rows by key, and return the keys of those that were locked."""
-        table: QuerySet[Any] = QuerySet(self.rows.model, using=self.using)
+        table = all_rows(self.rows.model, self.using)
         locked = set()
         for batch in batches(sorted(keys)):
             own = in_key_order(table.filter(pk__in=batch))
@@ -223,7 +237,7 @@ class Selection:
             rows = rows.select_for_update(**options)  # type: ignore[arg-type]
         else:
             also = asked.of if joined and asked.of else ()
-            rows = for_update(rows, also, features, **options)
+            rows = for_update(rows, also, **options)
         private.set_sharing(rows, asked.shared)
         return rows
 
@@ -250,5 +264,139 @@ class Selection:
         keys = [row.pk for row in found if isinstance(row, Model)] or self.keys()
         name = table._meta.pk_fields[0].attname
         for batch in batches(keys):
-            rows: QuerySet[Any] = QuerySet(table, using=self.using)
-            rows.filter(pk__in=batch).update(**{name: F(name)})
+            all_rows(table, self.using).filter(pk__in=batch).update(**{name: F(name)})
+
+
+@cache
+def configured_strategies() -> dict[str, Any]:
+    """Return ``DISTLOCK_STRATEGIES`` by lower-case model label."""
+    strategies = getattr(settings, "DISTLOCK_STRATEGIES", {})
+    if not isinstance(strategies, Mapping):
+        raise ImproperlyConfigured(
+            'DISTLOCK_STRATEGIES must be like {"app.Model": "optimistic"}.'
+        )
+    return {str(label).strip().lower(): value for label, value in strategies.items()}
+
+
+@cache
+def _usual_timeout(strategy: str) -> float:
+    alias = "default" if strategy in {PESSIMISTIC, OPTIMISTIC} else strategy
+    return to_timeout(read_config(alias).timeout)
+
+
+@receiver(setting_changed)
+def _forget_settings(**kwargs: Any) -> None:
+    configured_strategies.cache_clear()
+    _usual_timeout.cache_clear()
+
+
+def choose(model: type[Model], asked: str | None, usual: str) -> str:
+    if asked is None:
+        strategies = configured_strategies()
+        concrete = model._meta.concrete_model or model
+        inherited = strategies.get(concrete._meta.label_lower, usual)
+        asked = strategies.get(model._meta.label_lower, inherited)  # It may be a proxy.
+    name = str(asked).strip()
+    strategy = name.lower()
+    if strategy == OPTIMISTIC and not version_field(model):
+        raise ImproperlyConfigured(
+            f"The optimistic strategy needs a VersionField on {model._meta.label}."
+        )
+    if strategy in {PESSIMISTIC, OPTIMISTIC}:
+        return strategy
+    if name not in configured_backends():
+        raise UnknownBackend(
+            f"{asked!r} is no strategy for {model._meta.label}. Use {PESSIMISTIC!r},"
+            f" {OPTIMISTIC!r} or a DISTLOCK alias: {list(configured_backends())}."
+        )
+    return name
+
+
+@contextmanager
+def hold(selection: Selection, strategy: str, timeout: Timeout) -> Iterator[list[Any]]:
+    """Yield the selected rows, in a transaction."""
+    options = selection.options
+    if timeout is Unset.TIMEOUT:
+        seconds = _usual_timeout(strategy)
+    else:
+        seconds = to_timeout(timeout)
+    # A queryset's own select_for_update() asks for row locks under any strategy.
+    if strategy == OPTIMISTIC and options.of is None:
+        if options.skip_locked:
+            raise ValueError("skip_locked needs a strategy that locks rows.")
+        found = selection.read(selection.rows)  # First, so that SQLite can still wait.
+        with transaction.atomic(selection.using):
+            yield found
+        return
+    if options.nowait:
+        seconds = 0
+    deadline = monotonic() + seconds
+    granted = False
+    while not granted:
+        early_keys = selection.keys_before_snapshot()
+        try:
+            with (
+                _queue(selection, strategy, deadline),
+                _transaction(selection, deadline),
+            ):
+                found = _lock(selection, max(0, deadline - monotonic()), early_keys)
+                granted = True
+                yield found
+        except VersionConflict:
+            # Under REPEATABLE READ, the wait may have outdated the transaction's
+            # snapshot. Start again, unless the transaction is the caller's.
+            if granted or not selection.connection.autocommit or monotonic() > deadline:
+                raise
+
+
+def _queue(
+    selection: Selection, strategy: str, deadline: float
+) -> AbstractContextManager[object]:
+    """Return the named locks to wait on; none if there are too many to be worth it."""
+    if strategy in {PESSIMISTIC, OPTIMISTIC} or selection.options.skip_locked:
+        return nullcontext()
+    keys = selection.keys(MAX_NAMES + 1)
+    if not 0 < len(keys) <= MAX_NAMES:
+        return nullcontext()
+    label = selection.rows.model._meta.pk.model._meta.label_lower
+    return atomic_lock(
+        *(f"{label}:{key}" for key in keys),
+        using=selection.using,
+        backend=strategy,
+        timeout=max(0, deadline - monotonic()),
+        shared=selection.options.shared,
+    )
+
+
+@contextmanager
+def _transaction(selection: Selection, deadline: float) -> Iterator[None]:
+    """Begin a transaction. SQLite has one write lock, so there the caller waits now."""
+    using = selection.using
+    if selection.connection.vendor != "sqlite":
+        with transaction.atomic(using):
+            yield
+        return
+    label = selection.label
+    started = monotonic()
+    begun = False
+    try:
+        with writing(using, label, max(0, deadline - started)):
+            begun = True
+            if (waited := monotonic() - started) >= WORTH_REPORTING:
+                report("row_wait", using, label, waited, selection.pk)
+            yield
+    except LockTimeout:
+        if not begun:
+            report("timeout", using, label, monotonic() - started, selection.pk)
+        raise
+
+
+def _lock(selection: Selection, seconds: float, keys: list[Any] | None) -> list[Any]:
+    if not seconds:
+        nowait = not selection.options.skip_locked  # SQL allows only one of the two.
+        selection.options = selection.options._replace(nowait=nowait)
+    with row_wait(selection.using, selection.label, seconds, selection.pk) as snapshot:
+        found = selection.lock_and_read(keys)
+        if snapshot and not selection.options.shared:
+            selection.mark_as_written(found)
+    return found
