@@ -275,17 +275,15 @@ class WaitQueues:
 
     def leave(self, claim: Claim[Any]) -> None:
         """Leave the name's queue, and wake whoever is first in it."""
-        if self._remove(claim):
-            self.wake_first(claim.name)
+        self._remove(claim)
+        self.wake_first(claim.name)
 
-    def _remove(self, claim: Claim[Any]) -> bool:
-        """Return whether others are left in the claim's queue."""
+    def _remove(self, claim: Claim[Any]) -> None:
         with self._mutex:
             if queue := self.waiters.get(claim.name):
                 queue.pop(claim.id, None)
             if not queue:
                 self.waiters.pop(claim.name, None)
-            return bool(queue)
 
     def first(self, name: str) -> Claim[Any] | None:
         with self._mutex:

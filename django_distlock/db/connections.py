@@ -174,8 +174,9 @@ class PostgreSQLConnection(ServerConnection):
         return self.run(self.preamble + ";".join(statements), io_timeout)
 
     def measure_load(self, io_timeout: float) -> float:
-        # Behind a pooler, a client's connection is not one of the server's.
-        return 0.0 if self.pooled else float(self.run(self.LOAD, io_timeout)[0][0])
+        if self.pooled:  # Then a client's connection is not one of the server's.
+            return 0.0
+        return float(self.run(self.LOAD, io_timeout)[0][0])
 
 
 class Psycopg2Connection(PostgreSQLConnection):

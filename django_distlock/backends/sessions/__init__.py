@@ -20,6 +20,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from random import SystemRandom
 
 from django_distlock.backends.base import BaseBackend
@@ -134,8 +135,9 @@ class SessionBackend(BaseBackend[Placement]):
             limit = io_timeout
             if session.locks:  # Do not keep its holders from renewing for long.
                 limit = min(limit, self.io_timeout)
+            take = partial(session.take, claims, limit)
             try:
-                asked = session.call(session.take, claims, limit, queue_for)
+                asked = session.call(take, limit, queue_for)
             except StatementError:
                 # An old session may have outlived its server.
                 stale = session.opened < started and session.state is SessionState.ENDED
@@ -247,9 +249,10 @@ class SessionBackend(BaseBackend[Placement]):
         while claim.waiting:
             # Prefer a session with other holders, to leave this one for a waiter.
             other = next((s for s in self.sessions.live() if s.locks), None)
-            if not (
-                other and other.call(other.take_slot, claim, io_timeout, QUEUE_TIME)
-            ):
+            asked = other and other.call(
+                partial(other.take_slot, claim, io_timeout), io_timeout, QUEUE_TIME
+            )
+            if not asked:
                 gate.take_slot(claim, io_timeout)
             if not claim.granted:
                 gate.ping(io_timeout)
@@ -259,16 +262,21 @@ class SessionBackend(BaseBackend[Placement]):
         self._on_sessions(claims, self._renew)
 
     def _renew(self, session: SideSession, claims: list[SessionClaim]) -> None:
-        if not session.call(
-            session.keep_alive, claims, self.io_timeout, self.io_timeout
-        ):
+        def keep_alive() -> None:
+            sent = monotonic()
+            session.ping(self.io_timeout)
+            for claim in claims:
+                claim.confirm(sent, self.lease)
+
+        if not session.call(keep_alive, self.io_timeout, queue_for=self.io_timeout):
             raise StatementError("the lock's connection is busy, or has ended")
 
     def release(self, claims: Sequence[SessionClaim]) -> Sequence[SessionClaim]:
         return self._on_sessions(claims, self._release)
 
     def _release(self, session: SideSession, claims: list[SessionClaim]) -> None:
-        if not session.call(session.release, claims, self.io_timeout, self.io_timeout):
+        release = partial(session.release, claims, self.io_timeout)
+        if not session.call(release, self.io_timeout, queue_for=self.io_timeout):
             if session.state is SessionState.ENDED:
                 raise StatementError(CONNECTION_ENDED)
             session.deferred += claims
@@ -327,14 +335,16 @@ class SessionBackend(BaseBackend[Placement]):
 
     def _tidy(self, session: SideSession) -> None:
         """Clear up after a call that was cut short, and give back what is idle."""
+        io_timeout = self.io_timeout
+        if session.state is SessionState.UNSURE:
+            # An answer that is late already must not hold up others' renewals.
+            io_timeout = 0.1
 
-        def tidy(_: None, io_timeout: float) -> None:
+        def tidy() -> None:
             self.db.refresh_load(session.connection, io_timeout)
             session.end_transaction(io_timeout)
 
-        # An answer that is late already must not hold up others' renewals.
-        unsure = session.state is SessionState.UNSURE
-        session.call(tidy, None, 0.1 if unsure else self.io_timeout, queue_for=0)
+        session.call(tidy, io_timeout, queue_for=0)
         if self.db.is_nearly_full():
             session.end_if_empty()
 

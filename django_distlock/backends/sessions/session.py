@@ -14,7 +14,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from django_distlock.backends.claims import Claim
 from django_distlock.db.connections import ServerConnection, StatementError
@@ -22,8 +22,6 @@ from django_distlock.db.raw import count_leading
 from django_distlock.exceptions import BackendUnavailable, TooManyLocks
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.waiting import Pause, wait_for_socket
-
-T = TypeVar("T")
 
 CONNECTION_ENDED = "its database connection ended"
 #: Seconds that the statements around a wait may take.
@@ -235,13 +233,9 @@ class SideSession(Session):
         """End the transaction, if one is open and the session holds no lock."""
 
     def call(
-        self,
-        action: Callable[[T, float], object],
-        argument: T,
-        io_timeout: float,
-        queue_for: float,
+        self, action: Callable[[], object], io_timeout: float, queue_for: float
     ) -> bool:
-        """Run ``action(argument, io_timeout)``. Return False if it cannot be run.
+        """Run an action on the session. Return False if it cannot be run.
 
         That is, if the session has ended, is reserved, or stays busy for ``queue_for``
         seconds. The mutex is re-entrant, so a signal handler or ``__del__`` that has
@@ -260,7 +254,7 @@ class SideSession(Session):
                 self.state = SessionState.BUSY
                 if before is SessionState.UNSURE:
                     self._recover(io_timeout)
-                action(argument, io_timeout)
+                action()
                 while self.deferred:
                     self.release(self.deferred[:1], io_timeout)
                     del self.deferred[:1]
@@ -285,12 +279,6 @@ class SideSession(Session):
             except RuntimeError:  # This thread did not get it.
                 pass
 
-    def keep_alive(self, claims: Sequence[SessionClaim], io_timeout: float) -> None:
-        sent = monotonic()
-        self.ping(io_timeout)
-        for claim in claims:
-            claim.confirm(sent, self.lease)
-
     def _is_worth_keeping(self, error: BaseException) -> bool:
         """Return whether a failed call leaves the connection alive, and needed."""
         if isinstance(error, StatementError) and error.code not in self.HARMLESS_ERRORS:
@@ -308,13 +296,13 @@ class SideSession(Session):
     def reserve(self, claim: SessionClaim, queue_for: float) -> bool:
         """Give the session to a waiter, unless that would block a holder's calls."""
 
-        def assign(claim: SessionClaim, io_timeout: float) -> None:
+        def assign() -> None:
             if not self.locks:
                 self.waiter = claim
                 self.state = SessionState.RESERVED
 
         if self.state is not SessionState.UNSURE:
-            self.call(assign, claim, WAIT_IO_TIMEOUT, queue_for)
+            self.call(assign, WAIT_IO_TIMEOUT, queue_for)
         return self.waiter is claim
 
     def unreserve(self, io_timeout: float) -> None:
@@ -384,12 +372,12 @@ class SideSession(Session):
         return released or self.server.key(name) in dict(self.doubtful)
 
     def end_if_empty(self) -> None:
-        def end(_: None, io_timeout: float) -> None:
+        def end() -> None:
             if not self.locks:
                 self.end()
 
         if self.state is SessionState.READY:
-            self.call(end, None, WAIT_IO_TIMEOUT, queue_for=0)
+            self.call(end, WAIT_IO_TIMEOUT, queue_for=0)
 
     def end(self) -> None:
         super().end()
