@@ -63,8 +63,10 @@ def lock_view(
         return pattern.filled(names, call.site)
 
     async def steps(call: ViewCall) -> Any:
-        # Looking at the user may take a query.
-        block = await call.mode.call(lock_for, call) if personal else lock_for(call)
+        if personal:  # Looking at the user may take a query.
+            block = await call.mode.call(lock_for, call)
+        else:
+            block = lock_for(call)
         around = transactions.blocks_around(call)
         if transactions.may_end_further_in(call, around):
             block = block.on_side_connection()  # It must outlast that commit.

@@ -271,9 +271,11 @@ def decorate_operation(view: Any, decorator: Decorator, key: object) -> bool:
     # The second is the view in one of Ninja's URL patterns.
     if operation or getattr(inner, "__module__", None) == "ninja.operation":
         hook_ninja()
+    if not operation:
+        return is_run
     # Ninja copies an operation for each mount, and decorates its run() again.
-    done = getattr(operation.view_func, "distlock_keys", ()) if operation else ()
-    if operation and key not in done:
+    done = getattr(operation.view_func, "distlock_keys", ())
+    if key not in done:
         operation.view_func = decorator(operation.view_func)
         operation.view_func.distlock_keys = (*done, key)
     return is_run

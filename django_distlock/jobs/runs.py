@@ -300,7 +300,9 @@ class ScheduledRun(Run):
             return Start.NOT_DUE
         if obstacle := self._check_on(plan.job, plan.now):
             return obstacle
-        return Start.STARTED if self._follow(plan, held) else self._overtaken()
+        if not self._follow(plan, held):
+            return self._overtaken()
+        return Start.STARTED
 
     def _plan(self) -> Plan | None:
         """Return None if no run is due, having stored a schedule that is new."""

@@ -80,7 +80,9 @@ class Period(Schedule):
             return Decision(True, self._columns(now))
         periods = math.floor((now - anchor) / self.length + EARLY)
         if periods < 1:
-            return Decision(retry, self._columns(anchor) if changed or retry else {})
+            if changed or retry:
+                return Decision(retry, self._columns(anchor))
+            return Decision(False)
         anchor += periods * self.length
         if now - anchor > LATE * self.length:
             anchor = now  # So late a call means that the callers' schedule has moved.
@@ -157,7 +159,9 @@ def next_due(job: Job) -> int | None:
     anchor = job.anchor or job.started
     if job.period:
         return anchor + job.period
-    return _next_tick(job.cron, anchor // (60 * SECOND)) if job.cron else None
+    if job.cron:
+        return _next_tick(job.cron, anchor // (60 * SECOND))
+    return None
 
 
 @functools.lru_cache(maxsize=4096)  # Many jobs share an expression and their last tick.

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -171,7 +171,9 @@ async def _run_after_record(attempt: Attempt) -> Any:
         if earlier := await mode.call(_look_up, attempt, record_start):
             return earlier
         try:
-            with _lock(attempt, atomic=True) if attempt.atomic else nullcontext():
+            with ExitStack() as stack:
+                if attempt.atomic:
+                    stack.enter_context(_lock(attempt, atomic=True))
                 response = await _run_view(attempt)
                 stored = await mode.call(_finish, attempt, response, held)
             if stored:

@@ -118,22 +118,22 @@ def _wrap(view: Any, steps: Steps) -> Any:
     site = defining_site(view)
     usual_mode = ASYNC if iscoroutinefunction(view) else SYNC
 
-    def begin(args: Any, kwargs: Any) -> tuple[Mode, Coroutine[Any, Any, Any]]:
-        call = ViewCall(view, site, usual_mode, args, kwargs)
+    def begin(call: ViewCall) -> Coroutine[Any, Any, Any]:
         kind = type(call.instance) if call.instance else getattr(view, "cls", None)
         if call.request is call.http and private.is_api_class(kind):
-            return call.mode, _postpone(call, functools.partial(_wrap, steps=steps))
-        return call.mode, steps(call)
+            return _postpone(call, functools.partial(_wrap, steps=steps))
+        return steps(call)
 
     @functools.wraps(view)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        mode, coroutine = begin(args, kwargs)
-        return coroutine if mode.is_async else run_sync(coroutine)
+        call = ViewCall(view, site, usual_mode, args, kwargs)
+        if call.mode.is_async:  # The caller of an async class's dispatch() awaits it.
+            return begin(call)
+        return run_sync(begin(call))
 
     @functools.wraps(view)
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        _, coroutine = begin(args, kwargs)
-        return await coroutine
+        return await begin(ViewCall(view, site, usual_mode, args, kwargs))
 
     return async_wrapper if usual_mode.is_async else wrapper
 

@@ -174,7 +174,9 @@ class Caller:
 
 
 def _caller(policy: Policy, call: ViewCall) -> Caller:
-    scope = _ask(call, policy.scope) if callable(policy.scope) else policy.scope
+    scope: object = policy.scope
+    if callable(scope):
+        scope = _ask(call, scope)
     scope = getattr(scope, "pk", scope)  # AnonymousUser's is None.
     caller = Caller(_login(call), scope)
     has_scope = scope not in (None, "")

@@ -108,6 +108,8 @@ class LockedSession:
         if self.stored is None and not self.session.modified:
             self.stored = copy.deepcopy(self.data)
         save = self.session.save
+        # A request that was refused the lock does not wait for it twice.
+        lock = self.lock if view_ran else nullcontext()
 
         def save_changes(must_create: bool = False) -> None:
             if must_create or not self.session.session_key:
@@ -117,8 +119,7 @@ class LockedSession:
                 self.reload()
             if changes := self._changes():
                 try:
-                    # A request that was refused the lock does not wait for it twice.
-                    with self.lock if view_ran else nullcontext():
+                    with lock:
                         self._merge(changes)
                         save()
                     self.stored = copy.deepcopy(self.data)
@@ -141,7 +142,9 @@ class LockedSession:
         """Return what the store has now, or None if it has no such session."""
         # On a copy, because load() drops the key of a session that is gone.
         reader = copy.copy(self.session)
-        stored: Data = reader.load() if reader.session_key else {}
+        if not reader.session_key:
+            return None
+        stored: Data = reader.load()
         return stored if reader.session_key else None
 
     def _changes(self) -> set[str]:

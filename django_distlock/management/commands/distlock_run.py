@@ -116,8 +116,9 @@ class Command(LockCommand):
             force=options["force"],
         )
         block = block.filled({run.lock_name: name}, f"distlock_run {program[0]}")
+        waiting = expected_wait() if options["standby"] else nullcontext()
         try:
-            with expected_wait() if options["standby"] else nullcontext():
+            with waiting:
                 held = block.acquire()
             with held:
                 code = self._run(program, run, held, options)
@@ -149,8 +150,7 @@ class Command(LockCommand):
                         connection.close()  # The program may run for months.
                 tick = run.schedule.tick(run.anchor).isoformat()
                 environment = os.environ | run.environment | {"DISTLOCK_TICK": tick}
-                grace = options["grace"]
-                code = _supervise(program, environment, held, grace, dog)
+                code = _supervise(program, environment, held, options["grace"], dog)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126
                 raise CommandError(printable(error), returncode=status) from None
