@@ -27,7 +27,7 @@ def test_old_and_new_processes_take_turns(spawn):
         with atomic_lock("a", timeout=60, label="new") as held:
             yield held.token
 
-    with released(OLD) as old:
+    with released(OLD, "866c116") as old:
         tokens = [old.result()]
         assert not is_free("a")
         new = spawn(hold_after_a_wait)
