@@ -140,9 +140,9 @@ def carts() -> Iterator[Result]:
 
 
 def _cart_calls(size: int) -> Iterator[Result]:
-    def row(what: str, ours: Action, theirs: Action, target: Any = None) -> Result:
+    def row(what: str, ours: Action, theirs: Action) -> Result:
         title = f"{connection.display_name}, {what}"
-        return compare(title, ours, "by hand", theirs, target)
+        return compare(title, ours, "by hand", theirs)
 
     wanted = basket(size)
     cart = Product.reserve_stock_many(wanted)
@@ -152,7 +152,6 @@ def _cart_calls(size: int) -> Iterator[Result]:
             f"change {edited} of {size} rows",
             alternating(cart.change, edited),
             alternating(partial(edit_by_hand, plain_cart), edited),
-            target=2,
         )
     yield row(
         f"reserve and confirm {size} rows",

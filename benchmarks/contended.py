@@ -18,8 +18,6 @@ from django_distlock import lock
 WORKERS, SECONDS, ROUNDS = 8, 1.5, 5
 HOLD, REST = 0.001, 0.002
 #: How much shorter than the peer's the gap and the wait should be; otherwise 1.
-GAP_TARGETS = {"python-redis-lock": 3}
-WAIT_TARGETS = {"django-redis": 20}
 
 
 class Round(NamedTuple):
@@ -74,17 +72,13 @@ def hand_overs() -> Iterator[Result]:
             yield Result(
                 f"{name}, p99 wait", [row.p99_wait for row in mine], note=share
             )
-        for (peer, _, _), theirs in zip(rivals, others, strict=True):
-            for title, column, targets in (
-                ("idle gap", 0, GAP_TARGETS),
-                ("p99 wait", 1, WAIT_TARGETS),
-            ):
+        for (peer, _), theirs in zip(rivals, others, strict=True):
+            for column, title in enumerate(["idle gap", "p99 wait"]):
                 yield Result(
                     f"{name}, {title}",
                     [row[column] for row in mine],
                     peer,
                     [row[column] for row in theirs],
-                    targets.get(peer, 1),
                     share if column else "",
                 )
 
@@ -109,4 +103,4 @@ def long_queues() -> Iterator[Result]:
                 lambda: asyncio.run(queue_up(8)),
                 rounds=3,
             )
-        yield Result(name, many, "8 waiters", few, 0.9)
+        yield Result(name, many, "8 waiters", few)

@@ -1,4 +1,4 @@
-"""The best ratio that a target could reach: the same requests, with none of our code.
+"""The best ratio that we could reach: the same requests, with none of our code.
 
 The requests are recorded from one real call, so they stay true as the code changes.
 """
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import cycle
 from typing import Any
 from unittest import mock
 
@@ -23,6 +24,7 @@ from django_distlock.backends.redis.connection import RedisConnection
 from django_distlock.db import raw
 from django_distlock.db.connections import MySQLConnection
 from django_distlock.db.fences import postgresql
+from django_distlock.db.fences.eraser import eraser
 from tests.app.models import Tally
 
 
@@ -111,8 +113,20 @@ def _transactions() -> Iterator[Result]:
         send = partial(_sending, connection.connection.cursor())
         bare = _handle(atomic(_then(send(*sql), work)))
         yield compare("redis, atomic_lock", bare, peer, theirs)
-        record, check, erase = _fence_sql(entering(lambda: lock("a"), atomic(work)))
-        bare = _handle(
-            _then(send(record), atomic(_then(send(check), work)), send(erase))
-        )
-        yield compare("redis, lock around atomic()", bare, peer, theirs)
+        yield _block(work)
+
+
+def _block(work: Action) -> Result:
+    def in_front(execute: Any, sql: str, *args: Any) -> Any:
+        return execute(next(own_sql) + sql, *args)
+
+    def with_our_sql() -> None:
+        with connection.execute_wrapper(in_front):
+            work()
+
+    fence = postgresql.PostgreSQLFence
+    ours = entering(lambda: lock("a"), work)
+    own_sql = cycle(_requests_of(ours, fence, "_run_after", fence._run_after))
+    eraser.flush()
+    title = "postgresql, a read and a write in a block"
+    return compare(title, _handle(with_our_sql), "a handle", _handle(work))

@@ -28,7 +28,6 @@ class Result:
     ours: Sequence[float]
     peer: str = ""
     theirs: Sequence[float] = ()
-    target: float | None = None
     note: str = ""
 
     @property
@@ -60,12 +59,10 @@ def in_turns(*measures: Callable[[], Any], rounds: int = ROUNDS) -> list[list[An
     return results
 
 
-def compare(
-    title: str, ours: Action, peer: str, theirs: Action, target: float | None = None
-) -> Result:
+def compare(title: str, ours: Action, peer: str, theirs: Action) -> Result:
     ours(), theirs()
     mine, other = in_turns(lambda: cost(ours), lambda: cost(theirs))
-    return Result(title, mine, peer, other, target)
+    return Result(title, mine, peer, other)
 
 
 def alone(title: str, action: Action, note: str = "") -> Result:

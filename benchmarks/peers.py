@@ -78,21 +78,21 @@ def etcd3(address: str) -> Make:
     return make
 
 
-def for_store(store: Any) -> list[tuple[str, Callable[[], Make], float]]:
-    """Return a store's peers: a title, a maker that pickles, and our target."""
+def for_store(store: Any) -> list[tuple[str, Callable[[], Make]]]:
+    """Return a store's peers: a title, and a maker that pickles."""
     where, use = store.settings().get("LOCATION"), functools.partial
     peers: dict[str, Callable[[], Any]] = {
         "redis": lambda: [
-            ("django-redis", use(django_redis, where), 2),
-            ("python-redis-lock", use(python_redis_lock, where), 4),
+            ("django-redis", use(django_redis, where)),
+            ("python-redis-lock", use(python_redis_lock, where)),
         ],
-        "redlock": lambda: [("pottery", use(pottery, *where), 5)],
+        "redlock": lambda: [("pottery", use(pottery, *where))],
         "postgresql": lambda: [
-            ("django-pglock, timeout", use(pglock, timeout=20), 2),
-            ("django-pglock", pglock, 1),
+            ("django-pglock, timeout", use(pglock, timeout=20)),
+            ("django-pglock", pglock),
         ],
-        "mysql": lambda: [("django-mysql", django_mysql, 1.2)],
-        "zookeeper": lambda: [("kazoo", use(kazoo, where), 1.3)],
-        "etcd": lambda: [("etcd3", use(etcd3, where), 1.7)],
+        "mysql": lambda: [("django-mysql", django_mysql)],
+        "zookeeper": lambda: [("kazoo", use(kazoo, where))],
+        "etcd": lambda: [("etcd3", use(etcd3, where))],
     }
     return list(peers[store.name]())

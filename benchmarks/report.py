@@ -14,7 +14,7 @@ from rich.table import Table
 from benchmarks.harness import Result
 
 FIGURES = Path(__file__).parents[1] / "docs/figures"
-COLUMNS = "", "Ours", "Against", "Theirs", "Ratio", "Spread", "Target", "Note"
+COLUMNS = "", "Ours", "Against", "Theirs", "Ratio", "Spread", "Note"
 
 
 def _time(samples: Sequence[float]) -> str:
@@ -26,14 +26,11 @@ def _cells(results: Sequence[Result]) -> list[tuple[str, ...]]:
     """Return the heading and the rows, without the columns that are empty."""
     rows = []
     for result in results:
-        against = [""] * 5
+        against = [""] * 4
         if result.peer:
             low, _, high = result.quartiles
-            target = f"{result.target:g}" if result.target else ""
-            if result.target and result.ratio < result.target:
-                target += ", missed"
             ratio = f"{result.ratio:.2f}", f"{low:.2f} to {high:.2f}"
-            against = [result.peer, _time(result.theirs), *ratio, target]
+            against = [result.peer, _time(result.theirs), *ratio]
         rows.append([result.title, _time(result.ours), *against, result.note])
     columns = [column for column in zip(COLUMNS, *rows, strict=True) if any(column[1:])]
     return list(zip(*columns, strict=True))

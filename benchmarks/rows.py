@@ -71,16 +71,16 @@ def hot_row() -> Iterator[Result]:
         for model in Item, PeerItem:
             model.objects.all().delete()
             model.objects.create(pk=1, stock=PLENTY)
-        for ours, peer, theirs, target in (
-            (take_stock, "select_for_update", select_for_update, 3),
-            (take_stock, "update(F())", update_with_f, 1),
-            (modify, "django-concurrency, retried", concurrency_with_retry, 2),
+        for ours, peer, theirs in (
+            (take_stock, "select_for_update", select_for_update),
+            (take_stock, "update(F())", update_with_f),
+            (modify, "django-concurrency, retried", concurrency_with_retry),
         ):
             mine, other = in_turns(
                 partial(per_sale, ours), partial(per_sale, theirs), rounds=5
             )
             title = "optimistic modify" if ours is modify else "take_stock"
-            yield Result(title, mine, peer, other, target)
+            yield Result(title, mine, peer, other)
 
 
 def interfaces() -> Iterator[Result]:

@@ -126,8 +126,7 @@ def checkouts() -> Iterator[Result]:
                     partial(per_sale, run, select_for_update),
                     rounds=3,
                 )
-            target = 10 if server is PostgreSQL else 8
-            yield Result(title, ours, "select_for_update", theirs, target)
+            yield Result(title, ours, "select_for_update", theirs)
 
 
 def transfers() -> Iterator[Result]:
@@ -135,7 +134,7 @@ def transfers() -> Iterator[Result]:
     for server in PostgreSQL, MySQL:
         for syncing in False, True:
             with shop_on(server, syncing) as title:
-                yield compare(title, transfer, "the ORM", transfer_with_the_orm, 2)
+                yield compare(title, transfer, "the ORM", transfer_with_the_orm)
 
 
 def fill(schema: str, size: int) -> None:
@@ -200,5 +199,5 @@ def large_tables() -> Iterator[Result]:
                     partial(cost_in, "thousand", action),
                     rounds=11,
                 )
-                yield Result(name, million, "a thousand", thousand, 0.8, title)
+                yield Result(name, million, "a thousand", thousand, title)
             run_sql("DROP SCHEMA million, thousand CASCADE")

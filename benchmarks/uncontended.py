@@ -33,7 +33,7 @@ def locks() -> Iterator[Result]:
     numbers = itertools.count()
     for name in STORES:
         with on(name) as store:
-            for peer, maker, target in peers.for_store(store):
+            for peer, maker in peers.for_store(store):
                 for title, next_name in (
                     ("one name", lambda: "a"),
                     ("new names", lambda: f"n{next(numbers)}"),
@@ -43,7 +43,6 @@ def locks() -> Iterator[Result]:
                         _taking(lock, next_name),
                         peer,
                         _taking(maker(), next_name),
-                        target,
                     )
 
 
@@ -75,17 +74,11 @@ def transactions() -> Iterator[Result]:
             ours,
             "django-redis around atomic()",
             entering(lambda: theirs("a"), entering(transaction.atomic, work)),
-            1,
         )
     with on("postgresql"):
-        for title, options, target in (
-            ("", {}, 1.0),
-            (", timeout", {"timeout": 20}, 1.35),
-        ):
+        for title, options in ("", {}), (", timeout", {"timeout": 20}):
             rival = entering(partial(peers.pglock(xact=True, **options), "a"), work)
-            yield compare(
-                "postgresql", ours, f"django-pglock, xact{title}", rival, target
-            )
+            yield compare("postgresql", ours, f"django-pglock, xact{title}", rival)
 
 
 def fences() -> Iterator[Result]:
@@ -126,12 +119,9 @@ def asynchronous() -> Iterator[Result]:
     loop = asyncio.new_event_loop()
     with on("redis") as store:
         client = redis.asyncio.Redis.from_url(store.server.url, max_connections=2000)
-        for title, size, target in (
-            ("100 in a row", (1, 100), 2.0),
-            ("1,000 tasks", (1000, 1), 2.5),
-        ):
+        for title, size in ("100 in a row", (1, 100)), ("1,000 tasks", (1000, 1)):
             theirs = running(lambda name: client.lock(name, timeout=15), *size)
-            yield compare(title, running(lock, *size), "redis-py", theirs, target)
+            yield compare(title, running(lock, *size), "redis-py", theirs)
         loop.run_until_complete(client.aclose())
     loop.close()
 

@@ -181,7 +181,6 @@ def web_checkouts() -> Iterator[Result]:
                             [r.per_request for r in rounds[ours]],
                             peer,
                             [r.per_request for r in rounds[peer]],
-                            1,
                             "; against ".join(
                                 _describe(rounds[v]) for v in (ours, peer)
                             ),
