@@ -78,8 +78,8 @@ class PostgreSQLBackend(SessionBackend):
 
     def _may_hold(self, claim: SessionClaim) -> bool:
         # A slow answer looks like a full pooler. Wait longer if there is no second try.
-        patience = PROBE_TIMEOUT if claim.remaining() > 1 else 1
-        return self._pooler_answers(patience)
+        timeout = PROBE_TIMEOUT if claim.remaining() > 1 else 1
+        return self._pooler_answers(timeout)
 
     def _pooler_has_room(self) -> bool:
         backing_off = monotonic() < self._pooler_full_until

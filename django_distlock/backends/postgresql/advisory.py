@@ -38,7 +38,7 @@ SHORT_WAIT = 0.1
 #: One that finds some stands back for so many seconds for each. It does that only so
 #: often for the same ones, as their processes may be frozen.
 STAND_BACK = 0.01
-PATIENCE = 20
+MOST_STAND_BACKS = 20
 #: The setting that tells how the last statement's wait has ended.
 GRANTED = "distlock.granted"
 #: A ticket has room for the milliseconds of 24 days.
@@ -135,7 +135,7 @@ class AdvisorySession(Session):
                 return True
             earlier = self.ask(ticket.count_earlier(), WAIT_IO_TIMEOUT)
             stood_back[earlier] += 1
-            if not earlier or stood_back[earlier] > PATIENCE:
+            if not earlier or stood_back[earlier] > MOST_STAND_BACKS:
                 return True
             ticket.held = bool(self.ask(ticket.take, WAIT_IO_TIMEOUT))
             self.give_back(ticket)
