@@ -215,7 +215,7 @@ def test_the_commands_run():
         for line in block.splitlines()
     ]
     commands = [
-        shlex.split(line)[3:]
+        shlex.split(line, comments=True)[3:]
         for line in lines
         if line.startswith("$ python manage.py distlock_")
     ]

@@ -175,13 +175,18 @@ def after_atomic_block(
         blocks.on_pop = callback
 
 
-def before_test_database_goes(callback: Callable[[BaseDatabaseWrapper], None]) -> None:
-    """Call back before the test runner drops or copies a connection's database."""
+def before_test_database_goes(
+    callback: Callable[[BaseDatabaseWrapper, str], None],
+) -> None:
+    """Call back, with its name, before the test runner drops or makes a database."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
         def hooked(creation: BaseDatabaseCreation, *args: Any, **kwargs: Any) -> Any:
-            callback(creation.connection)
+            settings = creation.connection.settings_dict
+            if suffix := kwargs.get("suffix"):  # It is a parallel worker's copy.
+                settings = creation.get_test_db_clone_settings(suffix)
+            callback(creation.connection, settings["NAME"])
             return original(creation, *args, **kwargs)
 
         return hooked

@@ -283,12 +283,12 @@ def close(which: Callable[[BaseBackend], bool] = lambda backend: True) -> None:
             runtime.close()
 
 
-def _leave_test_database(connection: BaseDatabaseWrapper) -> None:
+def _leave_test_database(connection: BaseDatabaseWrapper, name: str) -> None:
     """Close our connections to a database, and delete the files that we keep by it."""
     eraser.flush()
     close(lambda backend: backend.database == connection.alias)
     if connection.vendor == "sqlite":
-        delete_files(connection.settings_dict["NAME"])
+        delete_files(name)
 
 
 @atexit.register
