@@ -95,7 +95,8 @@ class Claim(Generic[State]):
     ) -> None:
         # A count would repeat in the copies of a memory snapshot. The stores have room
         # for 40 characters, and listings take what is before the dash for the process.
-        self.id = f"{identity().token}-{os.urandom(8).hex()}"
+        self._process = identity()
+        self.id = f"{self._process.token}-{os.urandom(8).hex()}"
         self.name = name
         self.shared = shared
         self.limit = limit
@@ -190,7 +191,7 @@ class Claim(Generic[State]):
     def note(self) -> bytes:
         """Describe the claim for listings. ``read_note()`` is the inverse."""
         caller = self.caller
-        process = identity()
+        process = self._process
         asker: object = caller.asker
         if caller.write_lock or self.wait_time != 0:
             # Stored notes have a fixed number of fields, so these three share one.

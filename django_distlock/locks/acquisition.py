@@ -250,6 +250,11 @@ class Acquisition:
             if claim.lost:
                 raise self._loss_error(claim)
 
+    def check_at_exit(self) -> None:
+        """A forked child may leave its parent's block, though it never had the lock."""
+        if self.lost and not self.runtime.inherited:
+            self.check()
+
     def _loss_error(self, claim: Claim) -> LockLost:
         return LockLost(
             f"Lock {claim.name!r} was lost: {claim.loss or EXPIRED}.",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -69,7 +70,8 @@ class BaseLock:
         self._templates: Mapping[str, str] | None = None
         self._site = ""
         #: What they show if a method is spawned, and so has no caller.
-        self._made_at = calling_site()
+        caller = sys._getframe().f_back or sys._getframe()
+        self._made_at = (caller.f_code, caller.f_lineno)
         #: The open blocks, of all threads and tasks that share this object.
         self._entered: list[tuple[Acquisition, OpenBlock, Held]] = []
 
@@ -100,17 +102,18 @@ class BaseLock:
         return other
 
     def _new(self, owner: object) -> Acquisition:
-        site = self._site or calling_site() or self._made_at
+        """Make a block's acquisition or, with no owner, a handle's."""
+        if owner is not None and not hooks.this_thread.is_ready:
+            hooks.install()
+        site = self._site or calling_site()
+        if not site:
+            code, line = self._made_at
+            site = f"{code.co_filename}:{line}"
         options = self._options
         acquisition = Acquisition(self.names, options, owner, site, self._templates)
         if options.on_lost:
             acquisition.on_lost = call_on_lost
         return acquisition
-
-    def _new_block(self) -> Acquisition:
-        if not hooks.this_thread.is_ready:
-            hooks.install()
-        return self._new(current_owner())
 
     def _acquire_in(
         self,
@@ -201,7 +204,7 @@ class lock(BaseLock):
     """
 
     def __enter__(self) -> Held:
-        acquisition = self._new_block()
+        acquisition = self._new(current_owner())
         if maybe_open:
             self._acquire_in(open_transactions(), acquisition)
         else:
@@ -220,11 +223,11 @@ class lock(BaseLock):
                 erase_records(acquisition)
         finally:
             acquisition.release()
-        if kind is None and not acquisition.runtime.inherited:
-            acquisition.check()
+        if kind is None:
+            acquisition.check_at_exit()
 
     async def __aenter__(self) -> Held:
-        acquisition = self._new_block()
+        acquisition = self._new(current_owner())
         await acquisition.aacquire()
         return self._open(acquisition)
 
@@ -240,8 +243,8 @@ class lock(BaseLock):
                 erase_records(acquisition)
         finally:
             await acquisition.arelease()
-        if kind is None and not acquisition.runtime.inherited:
-            acquisition.check()
+        if kind is None:
+            acquisition.check_at_exit()
 
     def __call__(self, function: F) -> F:
         """Run a function under the lock, filling ``{names}`` from its arguments."""

@@ -15,7 +15,7 @@ from django_distlock.db.transactions import (
     transaction_of,
 )
 from django_distlock.locks import events
-from django_distlock.locks.acquisition import Acquisition
+from django_distlock.locks.acquisition import Acquisition, current_owner
 from django_distlock.locks.api import BaseLock, F, Keywords
 from django_distlock.locks.deadlocks import Wait, monitor
 from django_distlock.locks.fence_records import erase_records
@@ -55,7 +55,7 @@ class atomic_lock(BaseLock):
         self._atomic = transaction.atomic(using)
 
     def __enter__(self) -> Held:
-        acquisition = self._new_block()
+        acquisition = self._new(current_owner())
         own = transaction_of(connections[self.using])
         if own.is_open():
             self._lock_then_begin(acquisition, own)

@@ -75,8 +75,8 @@ class Held:
         traceback: TracebackType | None,
     ) -> None:
         self._acquisition.release()
-        if kind is None and not self._acquisition.runtime.inherited:
-            self._acquisition.check()
+        if kind is None:
+            self._acquisition.check_at_exit()
 
     async def __aenter__(self) -> Held:
         return self
