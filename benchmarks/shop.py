@@ -11,6 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from django.db import connection, models, transaction
+from django.db.models import F
 from django.utils import timezone
 
 from benchmarks.harness import Action, Result, compare, cost, crowd, in_turns
@@ -176,7 +177,7 @@ def cost_in(schema: str, action: Action) -> float:
 
 def sale_from_a_backlog() -> None:
     with transaction.atomic():
-        Product.objects.filter(pk=1).update(stock=0)
+        Product.objects.filter(pk=1).update(stock=F("stock") - F("stock"))
         Product(pk=1).take_stock()
         transaction.set_rollback(True)
 
