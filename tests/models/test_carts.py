@@ -36,7 +36,9 @@ from tests.support.counters import (
     state,
     stored,
 )
-from tests.support.locks import together
+from tests.support.locks import in_thread, together
+from tests.support.servers import eventually
+from tests.support.stores.databases import sql
 
 on_servers = pytest.mark.stores("postgresql", "mysql")
 
@@ -357,6 +359,43 @@ def test_a_number_cannot_be_assigned_while_some_is_reserved(way):
         Reservation.objects.sweep()
         ASSIGNMENTS[way](row)
         assert stored(row) == [12]
+
+
+def test_saving_a_count_that_nobody_has_reserved_is_one_statement(
+    django_assert_num_queries,
+):
+    row = Item.objects.create(stock=10)
+    row.stock = 12
+    with django_assert_num_queries(1):
+        row.save()
+    assert stored(row) == [12]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_save_that_waits_for_a_reservation_is_refused(database):
+    is_waiting = {
+        "postgresql": "SELECT 1 FROM pg_locks WHERE NOT granted",
+        "mysql": "SELECT 1 FROM information_schema.processlist"
+        " WHERE info LIKE 'UPDATE `app_item`%'",
+    }[database]
+    row = Item.objects.create(stock=10)
+    row.stock = 12
+    with transaction.atomic():
+        Item.reserve_stock_many({row.pk: 4})
+        saving = in_thread(row.save)
+        eventually(lambda: sql(is_waiting))
+    assert isinstance(saving.exception(20), CounterReserved)
+    assert stored(row) == [6]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_save_does_not_wait_for_a_sale_that_is_being_confirmed():
+    row = Item.objects.create(stock=10)
+    reservation = row.reserve_stock(4)
+    row.stock = 12
+    with transaction.atomic():
+        reservation.confirm()
+        assert isinstance(in_thread(row.save).exception(10), CounterReserved)
 
 
 def test_relative_changes_and_other_fields_stay_allowed(wares):

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from django.db import connections, router, transaction
-from django.db.models import F, Field, Model, QuerySet
+from django.db.models import Exists, F, Field, Model, QuerySet
 from django.db.models.signals import pre_save
 
 from django_distlock.compat import models as private
@@ -35,6 +35,7 @@ from django_distlock.db.undo import logs_with_writes
 from django_distlock.exceptions import CounterReserved
 from django_distlock.forms import ADJUSTMENTS
 from django_distlock.models.counters import counters_of, journal
+from django_distlock.models.counters.column import reads_from_snapshot
 from django_distlock.models.fields import (
     ASSIGNED_VERSION,
     LATE_VERSION,
@@ -45,6 +46,7 @@ from django_distlock.models.fields import (
 from django_distlock.models.rows import loaded
 from django_distlock.models.rows.loaded import REVERTED, Expected, key_in
 from django_distlock.models.rows.locking import all_rows
+from django_distlock.models.tables.counters import ReservedAmount, has_reservations
 from django_distlock.models.versions.bulk import SaveCall, editing, save_calls
 
 R = TypeVar("R")
@@ -419,9 +421,35 @@ class Save:
             rows = rows.filter(**{field.attname: counts[field] for field in counts})
         if not any(f in values or c.floor_varies for f, c in self.counters.items()):
             return run(rows, values)
+        if (shares := self._shares_in_the_way(values, counts)) is not None:
+            # A reservation that this cannot see yet has also changed the count.
+            updated = run(rows.filter(~Exists(shares)), values)
+            with fresh_reads():
+                if updated or not shares.exists():
+                    return updated
         written = {field.name: value for field, value in values.items()}
         with editing(type(instance), self.using, [(instance, written)]):
             return run(rows, values)
+
+    def _shares_in_the_way(
+        self, values: Assignments, counts: Expected
+    ) -> QuerySet[Any] | None:
+        """Return the row's reserved amounts, if they are all that an edit must mind.
+
+        The UPDATE can then check for them by itself, with no transaction around it.
+        """
+        counter, *others = self.counters.values()
+        if others or counter.field not in counts or counter.field not in values:
+            return None
+        if counter.floor_varies or journal.is_watched(counter):
+            return None
+        if reads_from_snapshot(connections[self.using]):
+            return None  # There the subquery would lock them.
+        if not has_reservations(self.using):
+            return None
+        keys = loaded.keys_of(counter.model, [self.instance])
+        (shares,) = counter.records(ReservedAmount.objects.using(self.using), keys)
+        return shares
 
     @fresh_reads()
     def _is_stored(self, table: type[Model]) -> bool:
