@@ -232,6 +232,10 @@ def erase_records(block: Acquisition) -> None:
     ):  # A thread of the block may add one.
         if record.sender is None or record.state is Recorded.IMPOSSIBLE:
             continue
+        if record.writers and not record.sender.by_name:
+            # On SQLite only the record has the next holder wait for a write that is
+            # under way. Its thread erases the record afterwards.
+            continue
         transaction = transaction_of(record.sender.connection)
         erase = partial(eraser.erase, record, record.sender)
         if transaction.is_open():  # Until it commits, nobody else can see the record.

@@ -26,7 +26,7 @@ from django_distlock.locks.blocks import (
     note_statement,
     unguarded,
 )
-from django_distlock.locks.fence_records import RecordKeeper
+from django_distlock.locks.fence_records import RecordKeeper, erase_records
 from django_distlock.locks.fence_waits import FenceWaiter, Use, as_writer
 
 
@@ -251,13 +251,17 @@ class Guard:
             for use in locked:
                 self._records.verify(use, found)
                 fence.check_snapshot(use.record)
-            check_may_write(self.blocks)
-            fence.is_writing = True
             with as_writer(uses, fence):
+                # In this order, a block that ends now either stops us or sees us.
+                check_may_write(self.blocks)
+                fence.is_writing = True
                 yield bool(locked)
         finally:
             fence.is_writing = False
             fence.end_write()
+            for block, _ in uses:
+                if not block.in_block:
+                    erase_records(block)
 
 
 def _fence_again(transaction: Transaction) -> None:

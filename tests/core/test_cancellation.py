@@ -9,8 +9,9 @@ import pytest
 from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.db import connection, connections, transaction
 
-from django_distlock import LockLost, lock
+from django_distlock import LockLost, LockTimeout, lock
 from tests.app.models import Tally
+from tests.support.fence import records
 from tests.support.locks import in_thread, is_free
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -226,3 +227,26 @@ def test_a_caller_that_gave_up_on_a_function_is_not_in_that_functions_block():
     may_fail = threading.Event()
     asyncio.run(main())
     assert Tally.objects.count() == 1
+
+
+@pytest.mark.stores("sqlite")
+def test_the_next_holder_waits_for_a_write_that_was_under_way(store):
+    def stop():
+        work.has_stopped.set()
+        return work.may_go_on.wait(20)
+
+    def write_slowly():
+        connection.ensure_connection()
+        connection.connection.create_function("stop", 0, stop)
+        with connection.cursor() as cursor:
+            cursor.execute("UPDATE app_tally SET value = 10 WHERE stop()")
+
+    def next_holder():
+        with pytest.raises(LockTimeout, match="still fenced"), lock("a", timeout=0):
+            Tally.objects.get()
+
+    Tally.objects.create()
+    store.configure({"OPTIONS": {"timeout": 0.1}})
+    work = LateWork(write_slowly, lambda _: None)
+    cut_short(by_cancelling, work, next_holder)
+    assert (work.error, Tally.objects.get().value, records()) == (None, 10, 0)
