@@ -190,8 +190,9 @@ class Nemesis:
 
     @contextmanager
     def flush(self):
+        self.peers[self.waiter].close()  # First, or it might die with the freed lock.
         self.store.forget_locks()
-        self.replace(self.waiter)  # A newcomer finds the name free at once.
+        self.start(self.waiter)  # A newcomer finds the name free at once.
         yield 0.25
 
     @contextmanager

@@ -48,7 +48,7 @@ def test_the_checker_catches_the_caches_own_lock(store, spawn, tmp_path):
         from redis.exceptions import LockNotOwnedError
 
         # Its error comes at release, when the transaction has been committed.
-        theirs = caches["default"].lock(names[0] == "counter", 30)
+        theirs = caches["default"].lock(names[0] == "counter", timeout=30)
         with suppress(LockNotOwnedError), theirs, transaction.atomic():
             yield SimpleNamespace(lost=False)
 
