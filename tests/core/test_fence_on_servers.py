@@ -129,9 +129,11 @@ def test_a_records_cost_does_not_grow_under_an_old_snapshot(store, monkeypatch):
     monkeypatch.setattr(erasing, "DELAY", 60)
     with closing(connections.create_connection("default")) as report:
         report.cursor().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-        for _ in range(1000):
+        for _ in range(3000):
             lock("a")(Tally.objects.exists)()
-        assert 0 < buffers() <= 8
+        # The planner may read a small table whole, so the table must outgrow that.
+        ((size,),) = sql("SELECT pg_relation_size('django_distlock_fence')")
+        assert 0 < buffers() <= 14 < size / 8192 / 2
 
 
 @pytest.mark.slow
