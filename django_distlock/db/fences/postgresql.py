@@ -124,10 +124,6 @@ class PostgreSQLFence(Fence):
             self._is_on_primary = tables.refuse_load_balancing(self.connection)
         return tables.find(self.connection, self.route)
 
-    @property
-    def watch_client(self) -> str:
-        return self._table().watch_client
-
     def holders(self, key: int) -> set[int]:
         query = f"SELECT array_agg(pid) FROM {ADVISORY_LOCKS} WHERE key = {key}"
         (pids,) = run_raw(self.connection, query)
